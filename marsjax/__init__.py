@@ -1,0 +1,29 @@
+"""Multi-agent reinforcement learning for language models, in JAX.
+
+The names in `__all__` are the public interface. Every submodule is private, and may change.
+"""
+
+from marsjax.data.tasks import load_tasks
+from marsjax.errors import MarsjaxError, Outage, PromptTooLong
+from marsjax.options import option
+from marsjax.records import Task
+from marsjax.rollout.context import Context
+from marsjax.rollout.groups import Group
+from marsjax.rollout.system import System
+from marsjax.rollout.turns import Role, Turn
+from marsjax.tools.math_grader import grade_math
+
+__all__ = [
+    "Context",
+    "Group",
+    "MarsjaxError",
+    "Outage",
+    "PromptTooLong",
+    "Role",
+    "System",
+    "Task",
+    "Turn",
+    "grade_math",
+    "load_tasks",
+    "option",
+]

@@ -1,0 +1,30 @@
+"""`marsjax <command>`. Each script in `launch/` is one of these commands."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from marsjax import environment
+from marsjax.errors import MarsjaxError
+
+_COMMANDS = {"train": "train a system by GRPO"}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    command, *flags = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help"):
+        print("usage: marsjax <command> [--flagfile=...] [--flag=value ...] [--help]\n")
+        print("\n".join(f"  {name:10}{purpose}" for name, purpose in _COMMANDS.items()))
+        return 0
+    try:
+        if command not in _COMMANDS:
+            raise MarsjaxError(f"unknown command {command!r}; choose from {', '.join(_COMMANDS)}")
+        environment.prepare()
+        importlib.import_module(f"marsjax.run.{command}").main(flags)
+    except MarsjaxError as error:
+        print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("interrupted; the same command goes on from the last checkpoint", file=sys.stderr)
+        return 130
+    return 0

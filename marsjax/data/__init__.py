@@ -1,0 +1,1 @@
+"""Task files, generated tasks and the order in which they are met. No JAX."""

@@ -1,0 +1,35 @@
+"""Generated tasks, for runs that need no data file."""
+
+import re
+
+import numpy as np
+
+from marsjax.errors import require
+from marsjax.records import Task
+
+_NAME = re.compile(r"arithmetic(_test)?(?::(.*))?")
+_HELD_OUT_SHARE = 5
+
+
+def generated_tasks(name: str) -> list[Task] | None:
+    """The tasks that `name` stands for, or None if it is no such name.
+
+    "arithmetic" is "What is a + b?" for a and b under 50, and "arithmetic:N" under N.
+    "arithmetic_test" is a fifth of the pairs, which "arithmetic" has in neither order.
+    """
+    if not (match := _NAME.fullmatch(name)):
+        return None
+    bound = "50" if match[2] is None else match[2]
+    require(
+        re.fullmatch(r"[0-9]{1,4}", bound) and 3 <= int(bound) <= 1000,
+        f"{name}: the bound after the colon must be from 3 to 1000",
+    )
+    pairs = [(a, b) for a in range(int(bound)) for b in range(a + 1)]
+    # RandomState's stream is frozen, so the split is the same under every NumPy.
+    shuffled = [pairs[index] for index in np.random.RandomState(0).permutation(len(pairs))]
+    cut = len(pairs) // _HELD_OUT_SHARE
+    if match[1]:
+        chosen = [pair[:: (-1) ** index] for index, pair in enumerate(shuffled[:cut])]
+    else:
+        chosen = list(dict.fromkeys(p for pair in shuffled[cut:] for p in (pair, pair[::-1])))
+    return [Task(f"What is {a} + {b}?", (str(a + b),)) for a, b in chosen]

@@ -1,0 +1,24 @@
+"""The errors that marsjax raises on purpose."""
+
+
+class MarsjaxError(Exception):
+    """A fault that the user can mend. Commands print it as one line, with no traceback."""
+
+
+class Outage(Exception):
+    """A tool or grader could not answer. The sample is left out, never scored as wrong."""
+
+
+class PromptTooLong(Exception):
+    """A prompt is over its role's `max_prompt_tokens`. It is counted, never cut."""
+
+
+def require(condition: object, message: str) -> None:
+    """Raises `MarsjaxError(message)` unless `condition` holds."""
+    if not condition:
+        raise MarsjaxError(message)
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote in one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,109 @@
+"""The per-token GRPO objective, written once: arrays in, arrays out."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from marsjax.options import Options, option
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective(Options):
+    clip_low: float = option(0.2, "The ratio is clipped below at 1 - this.", minimum=0, maximum=1)
+    clip_high: float = option(0.2, "The ratio is clipped above at 1 + this.", minimum=0)
+    kl_weight: float = option(0.0, "Weight of the k3 KL term to the starting model.", minimum=0)
+    entropy_bonus: float = option(0.0, "Weight of the entropy bonus.", minimum=0)
+    importance_cap: float = option(
+        0.0, "Cap on the importance weight against the sampler's log-prob; 0 is off.", minimum=0
+    )
+    mask_mastered: bool = option(False, "Take the loss off mastered tokens.")
+    mastered_probability: float = option(
+        0.99, "A mastered token has at least this probability.", above=0, maximum=1
+    )
+    mastered_entropy: float = option(
+        0.2, "A mastered token's response has a mean entropy under this.", minimum=0
+    )
+
+
+class Targets(NamedTuple):
+    """What is known of each trained token before the forward pass."""
+
+    weight: Float[Array, "rows slots"]
+    """The mask and every normalisation. Where it is 0, the other columns may hold anything."""
+    advantage: Float[Array, "rows slots"]
+    response: Int[Array, "rows slots"]
+    """Numbers the responses of a row, from 0. A response never spans two rows."""
+    rewarded: Bool[Array, "rows slots"]
+    """Whether the response's reward is 1."""
+    sampler_logp: Float[Array, "rows slots"]
+    old_logp: Float[Array, "rows slots"] | None = None
+    """Under the weights at the start of the update; None while those are the present ones."""
+    reference_logp: Float[Array, "rows slots"] | None = None
+
+
+class TokenStats(NamedTuple):
+    logp: Float[Array, "rows slots"]
+    entropy: Float[Array, "rows slots"]
+    clipped: Bool[Array, "rows slots"]
+    mastered: Bool[Array, "rows slots"]
+
+
+def grpo_loss(
+    logp: Float[Array, "rows slots"],
+    entropy: Float[Array, "rows slots"],
+    targets: Targets,
+    objective: Objective,
+) -> tuple[Float[Array, ""], TokenStats]:
+    """The sum, over tokens that are not mastered, of
+
+        weight * (-w * min(r * A, clip(r, 1 - clip_low, 1 + clip_high) * A)
+                  + kl_weight * (exp(d) - d - 1) - entropy_bonus * entropy)
+
+    where r = exp(logp - old_logp), d = reference_logp - logp, and
+    w = min(exp(old_logp - sampler_logp), importance_cap), or 1 with no cap.
+    """
+    active = targets.weight != 0
+
+    def clean(column: Array) -> Array:
+        # Masking the inputs, not the result, keeps a NaN out of the gradient too.
+        return jnp.where(active, column, 0.0)
+
+    logp, entropy, advantage = clean(logp), clean(entropy), clean(targets.advantage)
+    old_logp = jax.lax.stop_gradient(logp) if targets.old_logp is None else clean(targets.old_logp)
+
+    ratio = jnp.exp(logp - old_logp)
+    bounded = jnp.clip(ratio, 1 - objective.clip_low, 1 + objective.clip_high)
+    clipped = bounded * advantage < ratio * advantage
+    loss = -jnp.where(clipped, bounded, ratio) * advantage
+    if objective.importance_cap:
+        importance = jnp.exp(old_logp - clean(targets.sampler_logp))
+        loss *= jnp.minimum(importance, objective.importance_cap)
+    if objective.kl_weight:
+        assert targets.reference_logp is not None
+        gap = clean(targets.reference_logp) - logp
+        loss += objective.kl_weight * (jnp.expm1(gap) - gap)
+    if objective.entropy_bonus:
+        loss -= objective.entropy_bonus * entropy
+
+    mastered = jnp.zeros_like(active)
+    if objective.mask_mastered:
+        mastered = (
+            active
+            & targets.rewarded
+            & (jnp.exp(logp) >= objective.mastered_probability)
+            & (jax.vmap(_response_mean)(entropy, targets.response, active)
+               < objective.mastered_entropy)
+        )  # fmt: skip
+    total = jnp.sum(jnp.where(mastered, 0.0, targets.weight * loss))
+    return total, TokenStats(logp, entropy, clipped, mastered)
+
+
+def _response_mean(values: Array, response: Array, active: Array) -> Array:
+    sums, counts = (
+        jax.ops.segment_sum(column, response, num_segments=len(response))
+        for column in (values, active.astype(values.dtype))
+    )
+    return (sums / jnp.maximum(counts, 1))[response]

@@ -1,0 +1,23 @@
+"""Log-probs and entropies the plain way, holding tokens x vocabulary."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from marsjax.kernels.products import product
+
+
+def reference_logprobs(
+    hidden: Float[Array, "rows slots hidden"],
+    unembedding: Float[Array, "vocab hidden"],
+    tokens: Int[Array, "rows slots"],
+    temperature: Float[Array, "rows slots"],
+    active: Bool[Array, "rows slots"],
+    vocab_size: int,
+) -> tuple[Float[Array, "rows slots"], Float[Array, "rows slots"]]:
+    hidden = jnp.where(active[..., None], hidden, 0)
+    logits = product("rsd,vd->rsv", hidden, unembedding[:vocab_size])
+    every_logp = jax.nn.log_softmax(logits / jnp.where(active, temperature, 1)[..., None])
+    logp = jnp.take_along_axis(every_logp, jnp.where(active, tokens, 0)[..., None], -1)[..., 0]
+    entropy = -jnp.sum(jnp.exp(every_logp) * every_logp, -1)
+    return jnp.where(active, logp, 0), jnp.where(active, entropy, 0)

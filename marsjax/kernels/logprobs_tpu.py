@@ -1,0 +1,191 @@
+"""The fused loss as two Pallas TPU kernels.
+
+The forward kernel does one vocabulary-sized product. The backward kernel does three: it forms a
+tile of logits again and spends it on both gradients. A vocabulary tile's gradient accumulates on
+the chip in float32 and is written once; the hidden states' gradient accumulates in HBM.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array, Float
+
+from marsjax.kernels.logprobs_tile import Running, Shard, Tile, Tiles, Upstream
+
+_MIB = 2**20
+
+
+class Chip(NamedTuple):
+    vmem_bytes: int
+    cores: int
+    """Cores that share one kernel's grid ("megacore")."""
+
+
+def describe_chip(device: jax.Device) -> Chip:
+    """An unknown kind gets v4's memory, the smallest that is supported."""
+    vmem = {"TPU v5 lite": 128, "TPU v5": 64, "TPU v5p": 64, "TPU v6 lite": 128, "TPU7x": 64}
+    return Chip(vmem.get(device.device_kind, 16) * _MIB, getattr(device, "num_cores", 1))
+
+
+def choose_tiles(chip: Chip, hidden_size: int, itemsize: int) -> Tiles:
+    """The largest tiles whose backward pass fits on the chip.
+
+    The vocabulary tile comes first: HBM traffic per FLOP falls in proportion to it.
+    """
+    candidates = [(512, 1024), (256, 1024), (256, 512), (256, 256), (128, 256), (128, 128)]
+    for tokens, vocab in candidates:
+        per_vocab_row = 5 * itemsize + 8  # in and out twice, a masked copy, the sum, a product
+        per_token = 2 * itemsize + 8  # in twice, the sum, a product
+        needed = hidden_size * (vocab * per_vocab_row + tokens * per_token) + 24 * tokens * vocab
+        if needed <= 0.8 * chip.vmem_bytes:
+            break
+    return Tiles(tokens, vocab)
+
+
+def forward(shard: Shard, tiles: Tiles, chip: Chip, interpret: bool) -> Running:
+    tokens, width = shard.hidden.shape
+    vocab_tiles = pl.cdiv(len(shard.unembedding), tiles.vocab)
+
+    # An idle step names the blocks of the last busy one, so that nothing is copied for it.
+    def vocab_block(t: Array, v: Array, sizes: Any) -> tuple[Array, int]:
+        return jnp.where(t < sizes[0], v, vocab_tiles - 1), 0
+
+    def token_block(t: Array, sizes: Any) -> Array:
+        return jnp.clip(t, 0, jnp.maximum(sizes[0] - 1, 0))
+
+    row = pl.BlockSpec((1, tiles.tokens), lambda t, v, sizes: (0, token_block(t, sizes)))
+    rows = pl.pallas_call(
+        _forward_kernel,
+        name="fused_logprobs_forward",
+        out_shape=[jax.ShapeDtypeStruct((1, tokens), jnp.float32)] * 4,
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=1,
+            grid=(tokens // tiles.tokens, vocab_tiles),
+            in_specs=[
+                pl.BlockSpec((tiles.vocab, width), vocab_block),
+                pl.BlockSpec((tiles.tokens, width), lambda t, v, sizes: (token_block(t, sizes), 0)),
+                row,
+                row,
+            ],
+            out_specs=[pl.BlockSpec((1, tiles.tokens), lambda t, v, sizes: (0, t))] * 4,
+        ),
+        **_call_options(chip, interpret, ("parallel", "arbitrary")),
+    )(*_operands(shard))
+    return Running(*rows)
+
+
+def _forward_kernel(sizes: Any, *refs: Any) -> None:
+    inputs, running = refs[:4], refs[4:]
+    block, vocab_tile = pl.program_id(0), pl.program_id(1)
+
+    def store(values: Running) -> None:
+        for ref, value in zip(running, values, strict=True):
+            ref[...] = value
+
+    pl.when(vocab_tile == 0)(lambda: store(Running.empty(running[0].shape[1])))
+
+    @pl.when(block < sizes[0])
+    def _() -> None:
+        tile = _load_tile(sizes, vocab_tile, *inputs)
+        store(tile.fold(Running(*(ref[...] for ref in running))))
+
+
+def backward(
+    shard: Shard, upstream: Upstream, tiles: Tiles, chip: Chip, interpret: bool
+) -> tuple[Float[Array, "tokens hidden"], Float[Array, "vocab hidden"]]:
+    tokens, width = shard.hidden.shape
+    vocab_tiles = pl.cdiv(len(shard.unembedding), tiles.vocab)
+    # Each core takes a run of vocabulary tiles, and sums into its own copy of d_hidden.
+    cores = min(chip.cores, vocab_tiles)
+    per_core = pl.cdiv(vocab_tiles, cores)
+
+    def token_block(t: Array, sizes: Any) -> Array:
+        return jnp.clip(t, 0, jnp.maximum(sizes[0] - 1, 0))
+
+    vocab_rows = pl.BlockSpec(
+        (tiles.vocab, width),
+        lambda core, v, t, sizes: (jnp.minimum(core * per_core + v, vocab_tiles - 1), 0),
+    )
+    hidden = pl.BlockSpec((tiles.tokens, width), lambda c, v, t, sizes: (token_block(t, sizes), 0))
+    row = pl.BlockSpec((1, tiles.tokens), lambda c, v, t, sizes: (0, token_block(t, sizes)))
+    in_hbm = pl.BlockSpec(memory_space=pl.ANY)
+    d_hidden = jnp.zeros((cores, tokens, width), jnp.float32)
+    operands = (*_operands(shard), *upstream, d_hidden)
+    d_hidden, d_unembedding = pl.pallas_call(
+        functools.partial(_backward_kernel, vocab_tiles=vocab_tiles),
+        name="fused_logprobs_backward",
+        out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (d_hidden, shard.unembedding)],
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=1,
+            grid=(cores, per_core, tokens // tiles.tokens),
+            in_specs=[vocab_rows, hidden, *[row] * 6, in_hbm],
+            out_specs=[in_hbm, vocab_rows],
+            scratch_shapes=[
+                pltpu.VMEM((tiles.tokens, width), jnp.float32),
+                pltpu.VMEM((tiles.vocab, width), jnp.float32),
+                pltpu.SemaphoreType.DMA(()),
+            ],
+        ),
+        input_output_aliases={len(operands) - 1: 0},
+        **_call_options(chip, interpret, ("parallel", "arbitrary", "arbitrary")),
+    )(*operands)
+    return d_hidden.sum(0), d_unembedding
+
+
+def _backward_kernel(sizes: Any, *refs: Any, vocab_tiles: int) -> None:
+    inputs, upstream = refs[:4], refs[4:8]
+    d_hidden_hbm, d_unembedding, d_hidden_sum, d_unembedding_sum, semaphore = refs[9:]
+    core, block = pl.program_id(0), pl.program_id(2)
+    vocab_tile = core * pl.num_programs(1) + pl.program_id(1)
+    exists = vocab_tile < vocab_tiles
+    size = d_hidden_sum.shape[0]
+
+    @pl.when(block == 0)
+    def _() -> None:
+        d_unembedding_sum[...] = jnp.zeros_like(d_unembedding_sum)
+
+    @pl.when(exists & (block < sizes[0]))
+    def _() -> None:
+        # Each copy runs behind a product.
+        home = d_hidden_hbm.at[core, pl.ds(pl.multiple_of(block * size, size), size)]
+        fetch = pltpu.make_async_copy(home, d_hidden_sum, semaphore)
+        put_back = pltpu.make_async_copy(d_hidden_sum, home, semaphore)
+        fetch.start()
+        tile = _load_tile(sizes, vocab_tile, *inputs)
+        d_logits = tile.d_logits(Upstream(*(ref[...] for ref in upstream)))
+        fetch.wait()
+        d_hidden_sum[...] += tile.d_hidden(d_logits)
+        put_back.start()
+        d_unembedding_sum[...] += tile.d_unembedding(d_logits)
+        put_back.wait()
+
+    @pl.when(exists & (block == pl.num_programs(2) - 1))
+    def _() -> None:
+        d_unembedding[...] = d_unembedding_sum[...].astype(d_unembedding.dtype)
+
+
+def _load_tile(sizes: Any, index: Array, unembedding: Any, *per_token: Any) -> Tile:
+    size = unembedding.shape[0]
+    ids = index * size + jax.lax.broadcasted_iota(jnp.int32, (size, 1), 0)
+    included = ids < sizes[1]
+    # Rows past a ragged edge hold whatever was in memory, and 0 * NaN is NaN.
+    rows = jnp.where(included, unembedding[...].astype(jnp.float32), 0.0).astype(unembedding.dtype)
+    return Tile(rows, ids, included, *(ref[...] for ref in per_token))
+
+
+def _operands(shard: Shard) -> tuple[Array, ...]:
+    sizes = jnp.stack([shard.blocks, shard.vocab_size]).astype(jnp.int32)
+    return sizes, shard.unembedding, shard.hidden, shard.targets, shard.inverse_temperature
+
+
+def _call_options(chip: Chip, interpret: bool, semantics: Any) -> dict[str, Any]:
+    return {
+        "compiler_params": pltpu.CompilerParams(
+            dimension_semantics=semantics, vmem_limit_bytes=int(0.9 * chip.vmem_bytes)
+        ),
+        "interpret": interpret and pltpu.InterpretParams(num_cores_or_threads=chip.cores),
+    }

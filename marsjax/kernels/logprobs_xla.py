@@ -1,0 +1,83 @@
+"""The fused loss as two nested XLA loops, for CPU and GPU."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from marsjax.kernels.logprobs_tile import Running, Shard, Tile, Tiles, Upstream
+
+
+def forward(shard: Shard, tiles: Tiles) -> Running:
+    def vocab_step(index: Array, running: Running) -> Running:
+        rows = _vocab_rows(shard, tiles, index)
+
+        def token_step(block: Array, running: Running) -> Running:
+            at = block * tiles.tokens
+            folded = _tile(shard, tiles, rows, at).fold(_columns(running, tiles, at))
+            return jax.tree.map(
+                lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, at, 1),
+                running,
+                folded,
+            )
+
+        return lax.fori_loop(0, shard.blocks, token_step, running)
+
+    return lax.fori_loop(
+        0, _vocab_steps(shard, tiles), vocab_step, Running.empty(len(shard.hidden))
+    )
+
+
+def backward(
+    shard: Shard, upstream: Upstream, tiles: Tiles
+) -> tuple[Float[Array, "tokens hidden"], Float[Array, "vocab hidden"]]:
+    def vocab_step(index: Array, grads: tuple[Array, Array]) -> tuple[Array, Array]:
+        d_hidden, d_unembedding = grads
+        unembedding, ids, _ = rows = _vocab_rows(shard, tiles, index)
+
+        def token_step(block: Array, grads: tuple[Array, Array]) -> tuple[Array, Array]:
+            d_hidden, d_rows = grads
+            at = block * tiles.tokens
+            tile = _tile(shard, tiles, rows, at)
+            d_logits = tile.d_logits(_columns(upstream, tiles, at))
+            d_hidden = _add_at(d_hidden, tile.d_hidden(d_logits), at)
+            return d_hidden, d_rows + tile.d_unembedding(d_logits)
+
+        d_rows = jnp.zeros(unembedding.shape, jnp.float32)
+        d_hidden, d_rows = lax.fori_loop(0, shard.blocks, token_step, (d_hidden, d_rows))
+        return d_hidden, _add_at(d_unembedding, d_rows, ids[0, 0])
+
+    grads = jnp.zeros(shard.hidden.shape, jnp.float32), jnp.zeros_like(shard.unembedding)
+    return lax.fori_loop(0, _vocab_steps(shard, tiles), vocab_step, grads)
+
+
+def _vocab_steps(shard: Shard, tiles: Tiles) -> Array:
+    return jnp.where(shard.blocks > 0, -(-shard.vocab_size // tiles.vocab), 0)
+
+
+def _vocab_rows(shard: Shard, tiles: Tiles, index: Array) -> tuple[Array, Array, Array]:
+    # A ragged last tile steps back, and leaves out the rows that it shares with the one before.
+    size = min(tiles.vocab, len(shard.unembedding))
+    start = jnp.minimum(index * size, len(shard.unembedding) - size)
+    ids = start + jnp.arange(size)[:, None]
+    included = (ids >= index * size) & (ids < shard.vocab_size)
+    unembedding = lax.dynamic_slice_in_dim(shard.unembedding, start, size)
+    return jnp.where(included, unembedding, 0), ids, included
+
+
+def _tile(shard: Shard, tiles: Tiles, rows: tuple[Array, Array, Array], at: Array) -> Tile:
+    unembedding, ids, included = rows
+    hidden = lax.dynamic_slice_in_dim(shard.hidden, at, tiles.tokens)
+    targets, scale = _columns((shard.targets, shard.inverse_temperature), tiles, at)
+    return Tile(unembedding, jnp.where(included, ids, -2), included, hidden, targets, scale)
+
+
+def _columns(rows: Any, tiles: Tiles, at: Array) -> Any:
+    return jax.tree.map(lambda row: lax.dynamic_slice_in_dim(row, at, tiles.tokens, 1), rows)
+
+
+def _add_at(whole: Array, part: Array, at: Array) -> Array:
+    total = lax.dynamic_slice_in_dim(whole, at, len(part)) + part.astype(whole.dtype)
+    return lax.dynamic_update_slice_in_dim(whole, total, at, 0)

@@ -1,0 +1,66 @@
+"""The learner's settings."""
+
+import dataclasses
+
+import optax
+
+from marsjax.errors import require
+from marsjax.kernels.logprobs import BACKENDS
+from marsjax.options import Options, option
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerConfig(Options):
+    learning_rate: float = option(1e-6, "AdamW's peak rate.", minimum=0)
+    schedule: str = option(
+        "constant", "How the rate falls to 0 by --steps.", choices=("constant", "linear", "cosine")
+    )
+    warmup_steps: int = option(0, "Updates over which the rate climbs to its peak.", minimum=0)
+    adam_beta1: float = option(0.9, "Decay of Adam's first moment.", minimum=0, maximum=0.999999)
+    adam_beta2: float = option(0.999, "Decay of Adam's second moment.", minimum=0, maximum=0.999999)
+    adam_epsilon: float = option(1e-8, "Added to Adam's denominator.", above=0)
+    weight_decay: float = option(0.0, "Decoupled decay, on matrices only.", minimum=0)
+    max_grad_norm: float = option(1.0, "The gradient's global norm is clipped to this.", above=0)
+
+    def rate_at(self, update: int, total_updates: int) -> float:
+        """The rate of an update, counted from 0. Neither the first nor the last is 0."""
+        if update < self.warmup_steps:
+            return self.learning_rate * (update + 1) / (self.warmup_steps + 1)
+        if self.schedule == "constant":
+            return self.learning_rate
+        length = max(1, total_updates - self.warmup_steps)
+        decay = {
+            "linear": optax.linear_schedule(1.0, 0.0, length),
+            "cosine": optax.cosine_decay_schedule(1.0, length),
+        }[self.schedule]
+        return self.learning_rate * float(decay(update - self.warmup_steps))
+
+
+@dataclasses.dataclass(frozen=True)
+class LearnerConfig(Options):
+    loss_mean: str = option(
+        "token",
+        "token: a mean over all trained tokens. sample: over a sample's tokens, then over samples.",
+        choices=("token", "sample"),
+    )
+    mini_batches: int = option(1, "Optimiser steps that share an update's groups.", minimum=1)
+    row_lengths: tuple[int, ...] = option(
+        (),
+        "Lengths in tokens of packed rows; a micro-batch is one row on each data and FSDP shard. "
+        "By default, three lengths that fit the roles' limits.",
+        minimum=1,
+    )
+    remat: bool = option(True, "Compute each layer again for its gradient, to save memory.")
+    loss_backend: str = option("auto", "The fused loss's back end.", choices=BACKENDS)
+
+    def rows_for(self, longest: int) -> tuple[int, ...]:
+        """The row lengths, for samples of up to `longest` tokens."""
+        if not self.row_lengths:
+            top = max(1024, longest + -longest % 512)
+            return top // 4, top // 2, top
+        require(
+            max(self.row_lengths) >= longest,
+            f"--row_lengths needs a row of at least {longest} tokens, "
+            "the longest prompt and reply that a role allows",
+        )
+        return tuple(sorted(set(self.row_lengths)))

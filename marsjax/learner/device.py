@@ -1,0 +1,52 @@
+"""The learner's state on the devices. Every host must make the same calls in the same order."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from marsjax import mesh as meshes
+from marsjax.grpo import TokenStats
+from marsjax.learner import programs
+from marsjax.learner.packing import Batch
+from marsjax.models.decoder import Weights
+
+
+class LearnerDevice:
+    def __init__(self, setup: programs.Setup, weights: Weights) -> None:
+        """`weights` become the learner's own, and also the KL term's reference."""
+        self.setup = setup
+        self.state = programs.TrainState(
+            weights,
+            programs.zeros_like(setup, weights),
+            programs.zeros_like(setup, weights),
+            jax.device_put(np.int32(0), meshes.replicated(setup.mesh)),
+        )
+        self.gradient: Weights | None = None
+        self._reference = (
+            programs.frozen_copy(setup, weights) if setup.objective.kl_weight else None
+        )
+
+    def score(self, batch: Batch, reference: bool = False) -> Float[np.ndarray, "rows slots"]:
+        weights = self._reference if reference else self.state.weights
+        return jax.device_get(programs.score(self.setup, weights, self._put(batch)))
+
+    def add_gradient(self, batch: Batch) -> tuple[float, TokenStats]:
+        total = self.gradient or programs.zeros_like(self.setup, self.state.weights)
+        self.gradient, results = programs.add_gradient(
+            self.setup, self.state.weights, total, self._put(batch)
+        )
+        loss, stats = jax.device_get(results)
+        return float(loss), stats
+
+    def take_step(self, rate: float) -> tuple[float, bool]:
+        """Spends the summed gradient. Gives its norm, and whether it was finite and so applied."""
+        gradient, self.gradient = self.gradient, None
+        self.state, norm, finite = programs.take_step(
+            self.setup, self.state, gradient, np.float32(rate)
+        )
+        return float(norm), bool(finite)
+
+    def _put(self, batch: Batch) -> Any:
+        return meshes.put_batch(batch, self.setup.mesh)

@@ -1,0 +1,105 @@
+"""One update: weigh and pack the groups, send the micro-batches, and sum up what happened."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from marsjax import mesh as meshes
+from marsjax.grpo import TokenStats
+from marsjax.learner.config import LearnerConfig
+from marsjax.learner.device import LearnerDevice
+from marsjax.learner.packing import Packed, pack
+from marsjax.records import Sample
+
+
+class Learner:
+    def __init__(
+        self, device: LearnerDevice, config: LearnerConfig, row_lengths: Sequence[int]
+    ) -> None:
+        self._device = device
+        self._config = config
+        self._row_lengths = row_lengths
+
+    def update(
+        self, groups: Sequence[Sequence[Sample]], version: int, rate: float
+    ) -> dict[str, Any]:
+        """Trains the weights of `version` on `groups`, and returns the update's metrics."""
+        count = min(self._config.mini_batches, len(groups))
+        # All are scored before the first step, which would change the old log-probs.
+        parts = [self._prepare(groups[part::count], needs_old=part > 0) for part in range(count)]
+        tally, losses, steps = _Tally(version), [], []
+        with tqdm(total=sum(map(len, parts)), desc="update", leave=False, disable=None) as bar:
+            for part in parts:
+                losses.append(0.0)
+                for packed in part:
+                    loss, stats = self._device.add_gradient(packed.batch)
+                    losses[-1] += loss
+                    tally.add(packed, stats)
+                    bar.update()
+                steps.append(self._device.take_step(rate))
+        return {
+            "loss": float(np.mean(losses)),
+            "grad_norm": float(np.mean([norm for norm, _ in steps])),
+            "nonfinite_steps": sum(not finite for _, finite in steps),
+            "learning_rate": rate,
+            **tally.metrics(),
+        }
+
+    def _prepare(self, groups: Sequence[Sequence[Sample]], needs_old: bool) -> list[Packed]:
+        samples = [sample for group in groups for sample in group]
+        weights = token_weights(samples, self._config.loss_mean)
+        rows = meshes.batch_shards(self._device.setup.mesh)
+        return [self._scored(p, needs_old) for p in pack(samples, weights, self._row_lengths, rows)]
+
+    def _scored(self, packed: Packed, needs_old: bool) -> Packed:
+        batch = packed.batch
+        columns: dict[str, Any] = {}
+        if needs_old:
+            columns["old_logp"] = self._device.score(batch)
+        if self._device.setup.objective.kl_weight:
+            columns["reference_logp"] = self._device.score(batch, reference=True)
+        return packed._replace(batch=batch._replace(targets=batch.targets._replace(**columns)))
+
+
+def token_weights(samples: Sequence[Sample], loss_mean: str) -> list[float]:
+    """Each sample's weight for one token, with one denominator for all micro-batches."""
+    lengths = [len(sample.sampled) for sample in samples]
+    if loss_mean == "token":
+        return [1 / sum(lengths)] * len(samples)
+    return [1 / (len(samples) * length) for length in lengths]
+
+
+class _Tally:
+    def __init__(self, version: int) -> None:
+        self._version = version
+        self._per_token: dict[str, list[np.ndarray]] = collections.defaultdict(list)
+        self._trained: collections.Counter[str] = collections.Counter()
+        self._used = self._room = 0
+
+    def add(self, packed: Packed, stats: TokenStats) -> None:
+        targets, columns = packed.batch.targets, self._per_token
+        start_logp = stats.logp if targets.old_logp is None else targets.old_logp
+        self._used += packed.used_tokens
+        self._room += packed.batch.tokens.size
+        for sample, place in packed.places:
+            fresh = sample.versions == self._version
+            columns["logprob_gap"].append(np.abs(start_logp[place] - sample.logprobs)[fresh])
+            columns["clipped"].append(np.asarray(stats.clipped[place]))
+            columns["mastered"].append(np.asarray(stats.mastered[place]))
+            columns[f"entropy/{sample.role}"].append(np.asarray(stats.entropy[place]))
+            columns[f"staleness/{sample.role}"].append(self._version - sample.versions)
+            if targets.reference_logp is not None:
+                gap = np.asarray(targets.reference_logp[place] - stats.logp[place])
+                columns["kl"].append(np.expm1(gap) - gap)
+            if sample.advantage:
+                self._trained[f"trained_tokens/{sample.role}"] += int(
+                    (~stats.mastered[place]).sum()
+                )
+
+    def metrics(self) -> dict[str, Any]:
+        joined = {name: np.concatenate(parts) for name, parts in self._per_token.items()}
+        means = {name: float(x.mean()) if len(x) else None for name, x in joined.items()}
+        return {**means, **self._trained, "packing_fill": self._used / self._room}

@@ -1,0 +1,134 @@
+"""The learner's jitted programs: score a micro-batch, add its gradient, take a step."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float, Int
+
+from marsjax import mesh as meshes
+from marsjax.grpo import Objective, TokenStats, grpo_loss
+from marsjax.kernels.logprobs import LossKernel, token_logprobs
+from marsjax.kernels.tree_attention import tree_attention
+from marsjax.learner.config import OptimizerConfig
+from marsjax.learner.packing import Batch
+from marsjax.models.config import ModelConfig
+from marsjax.models.decoder import Decoder, Weights, for_inference, weight_shardings
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """All that the programs are compiled for."""
+
+    model: ModelConfig
+    mesh: Mesh
+    dtype: Any
+    vocab_size: int
+    kernel: LossKernel
+    objective: Objective
+    optimizer: OptimizerConfig
+    remat: bool
+
+
+class TrainState(NamedTuple):
+    """All float32 but the count. Checkpoints store it under these field names."""
+
+    weights: Weights
+    adam_mean: Weights
+    adam_variance: Weights
+    adam_count: Int[Array, ""]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def zeros_like(setup: Setup, weights: Weights) -> Weights:
+    return _sharded(setup, jax.tree.map(jnp.zeros_like, weights))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def frozen_copy(setup: Setup, weights: Weights) -> Weights:
+    return _sharded(setup, for_inference(weights, setup.dtype))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def score(setup: Setup, weights: Weights, batch: Batch) -> Float[Array, "rows slots"]:
+    return _replicated(setup, _logprobs(setup, weights, batch)[0])
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def add_gradient(
+    setup: Setup, weights: Weights, total: Weights, batch: Batch
+) -> tuple[Weights, tuple[Float[Array, ""], TokenStats]]:
+    def loss(weights: Weights) -> tuple[Array, TokenStats]:
+        return grpo_loss(*_logprobs(setup, weights, batch), batch.targets, setup.objective)
+
+    results, gradient = jax.value_and_grad(loss, has_aux=True)(weights)
+    return _sharded(setup, jax.tree.map(jnp.add, total, gradient)), _replicated(setup, results)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def take_step(
+    setup: Setup, state: TrainState, gradient: Weights, rate: Float[Array, ""]
+) -> tuple[TrainState, Float[Array, ""], Bool[Array, ""]]:
+    """The new state, the gradient's norm, and whether it was finite. If not, nothing changes."""
+    config = setup.optimizer
+    norm = optax.tree.norm(gradient)
+    finite = jnp.isfinite(norm)
+    optimizer = optax.chain(
+        optax.clip_by_global_norm(config.max_grad_norm),
+        optax.adamw(
+            rate,
+            config.adam_beta1,
+            config.adam_beta2,
+            config.adam_epsilon,
+            weight_decay=config.weight_decay,
+            mask={name: not name.endswith((".scale", ".bias")) for name in gradient},
+        ),
+    )
+    moments = {"count": state.adam_count, "mu": state.adam_mean, "nu": state.adam_variance}
+    before = optax.tree.set(optimizer.init(state.weights), **moments)
+    updates, after = optimizer.update(gradient, before, state.weights)
+    stepped = TrainState(
+        _sharded(setup, optax.apply_updates(state.weights, updates)),
+        _sharded(setup, optax.tree.get(after, "mu")),
+        _sharded(setup, optax.tree.get(after, "nu")),
+        _replicated(setup, optax.tree.get(after, "count")),
+    )
+    return optax.tree.where(finite, stepped, state), *_replicated(setup, (norm, finite))
+
+
+def _logprobs(setup: Setup, weights: Weights, batch: Batch) -> tuple[Array, Array]:
+    def attend(state: None, layer: Array, q: Array, k: Array, v: Array) -> tuple[None, Array]:
+        return state, tree_attention(q, k, v, batch.subtree_end)
+
+    decoder = Decoder.bind(setup.model, weights)
+    hidden, _ = decoder(
+        batch.tokens,
+        batch.positions,
+        attend,
+        None,
+        mesh=setup.mesh,
+        dtype=setup.dtype,
+        remat=setup.remat,
+    )
+    return token_logprobs(
+        jax.vmap(lambda row, at: row[at])(hidden, batch.predictor),
+        decoder.unembedding(setup.dtype),
+        batch.predicted,
+        batch.temperature,
+        batch.targets.weight != 0,
+        setup.vocab_size,
+        setup.kernel,
+    )
+
+
+def _sharded(setup: Setup, weights: Any) -> Weights:
+    shardings = weight_shardings(setup.model, setup.mesh, meshes.LEARNER_LAYOUT)
+    return jax.lax.with_sharding_constraint(weights, shardings)
+
+
+def _replicated(setup: Setup, tree: Any) -> Any:
+    return jax.lax.with_sharding_constraint(tree, meshes.replicated(setup.mesh))

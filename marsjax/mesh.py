@@ -1,0 +1,90 @@
+"""The device mesh, and the tables from a weight's logical axes to mesh axes."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from marsjax.errors import require
+
+AXES = ("data", "fsdp", "tensor")
+BATCH = ("data", "fsdp")
+"""The axes that split the learner's rows, and that number the sampler's replicas."""
+
+Layout = Mapping[str, str]
+SAMPLER_LAYOUT: Layout = dict.fromkeys(("vocab", "heads", "kv_heads", "mlp"), "tensor")
+"""No FSDP here: decoding would gather every weight for every token."""
+LEARNER_LAYOUT: Layout = {**SAMPLER_LAYOUT, "hidden": "fsdp"}
+
+
+def parse_mesh(spec: str, device_count: int, axis_sizes: Mapping[str, int]) -> dict[str, int]:
+    """The size of each mesh axis, checked against the model's logical `axis_sizes`.
+
+    `spec` is "auto" or a list such as "fsdp=4,tensor=2". One axis may be -1, for the rest of the
+    devices. "auto" takes as much FSDP as divides the model, and data parallelism beyond that.
+    """
+    if spec == "auto":
+        fsdp = math.gcd(device_count, axis_sizes["hidden"])
+        return {"data": device_count // fsdp, "fsdp": fsdp, "tensor": 1}
+    named: dict[str, int] = {}
+    for part in spec.split(","):
+        match = re.fullmatch(r"\s*(\w+)\s*=\s*(-1|[1-9][0-9]*)\s*", part)
+        require(
+            match and match[1] in AXES and match[1] not in named,
+            f"--mesh={spec}: expected 'auto' or sizes such as 'fsdp=4,tensor=2', "
+            f"naming each of {', '.join(AXES)} at most once",
+        )
+        assert match
+        named[match[1]] = int(match[2])
+    require(list(named.values()).count(-1) <= 1, f"--mesh={spec}: only one axis may be -1")
+    rest = max(1, device_count // abs(math.prod(named.values())))
+    shape = {axis: rest if named.get(axis) == -1 else named.get(axis, 1) for axis in AXES}
+    needed = math.prod(shape.values())
+    require(needed == device_count, f"--mesh={spec} needs {needed} devices; found {device_count}")
+    for logical, axis in LEARNER_LAYOUT.items():
+        require(
+            axis_sizes[logical] % shape[axis] == 0,
+            f"--mesh={spec}: {axis}={shape[axis]} does not divide "
+            f"the model's {logical} size of {axis_sizes[logical]}",
+        )
+    return shape
+
+
+def make_mesh(shape: Mapping[str, int], devices: Sequence[jax.Device]) -> Mesh:
+    sizes = [shape.get(axis, 1) for axis in AXES]
+    grid = mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
+    return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
+
+
+def batch_shards(mesh: Mesh) -> int:
+    return math.prod(mesh.shape[axis] for axis in BATCH)
+
+
+def platform(mesh: Mesh) -> str:
+    """Kernels are chosen by this, so that a CPU machine can compile for a TPU."""
+    return mesh.devices.flat[0].platform
+
+
+def weight_sharding(mesh: Mesh, logical_axes: Sequence[str], layout: Layout) -> NamedSharding:
+    return NamedSharding(mesh, P(*(layout.get(axis) for axis in logical_axes)))
+
+
+def batch_sharding(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, P(BATCH))
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, P())
+
+
+def put_batch(arrays: Any, mesh: Mesh) -> Any:
+    """Splits a tree of host arrays, the same on every host, along their first axes."""
+    sharding = batch_sharding(mesh)
+    return jax.tree.map(
+        lambda array: jax.make_array_from_callback(array.shape, sharding, array.__getitem__), arrays
+    )

@@ -1,0 +1,106 @@
+"""A decoder's shape, read strictly from a Hugging Face `config.json`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from marsjax.errors import require
+
+FAMILIES = ("llama", "qwen2", "qwen3")
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelConfig:
+    vocab_size: int
+    """Rows of the embedding, which may be more than the tokenizer has."""
+    hidden_size: int
+    mlp_size: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    max_positions: int
+    norm_epsilon: float
+    rope_theta: float
+    tied: bool
+    qkv_bias: bool
+    out_bias: bool
+    mlp_bias: bool
+    qk_norm: bool
+
+    @property
+    def axis_sizes(self) -> dict[str, int]:
+        """What a mesh axis must divide in order to split each logical axis."""
+        return {
+            "vocab": self.vocab_size,
+            "hidden": self.hidden_size,
+            "mlp": self.mlp_size,
+            "heads": self.heads,
+            "kv_heads": self.kv_heads,
+        }
+
+
+def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
+    """Refuses, by name, any setting that the decoder would otherwise ignore."""
+    family = raw.get("model_type")
+    require(family in FAMILIES, f"model_type {family!r} is not one of {', '.join(FAMILIES)}")
+    activation = raw.get("hidden_act", "silu")
+    require(activation == "silu", f"hidden_act {activation!r} is not supported, only 'silu'")
+    require(not raw.get("quantization_config"), "quantization_config: weights must be unquantised")
+
+    def size(name: str, default: int | None = None) -> int:
+        value: Any = default if raw.get(name) is None else raw[name]
+        require(
+            type(value) is int and value > 0,
+            f"config.json needs a positive integer {name}, not {value!r}",
+        )
+        return value
+
+    hidden_size, heads = size("hidden_size"), size("num_attention_heads")
+    kv_heads, layers = size("num_key_value_heads", heads), size("num_hidden_layers")
+    require(heads % kv_heads == 0, f"{kv_heads} key-value heads do not divide {heads} heads")
+    require(
+        not _uses_sliding_window(raw, layers),
+        f"sliding_window={raw.get('sliding_window')} is in use, and only full attention is supported",
+    )
+    attention_bias = family != "qwen2" and bool(raw.get("attention_bias"))
+    return ModelConfig(
+        vocab_size=size("vocab_size"),
+        hidden_size=hidden_size,
+        mlp_size=size("intermediate_size"),
+        layers=layers,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=size("head_dim", 128 if family == "qwen3" else hidden_size // heads),
+        max_positions=size("max_position_embeddings", 2048 if family == "llama" else 32768),
+        norm_epsilon=float(raw.get("rms_norm_eps", 1e-6)),
+        rope_theta=_rope_theta(raw),
+        tied=bool(raw.get("tie_word_embeddings")),
+        qkv_bias=attention_bias or family == "qwen2",
+        out_bias=attention_bias,
+        mlp_bias=family == "llama" and bool(raw.get("mlp_bias")),
+        qk_norm=family == "qwen3",
+    )
+
+
+def _rope_theta(raw: Mapping[str, Any]) -> float:
+    # transformers 4 writes rope_theta and rope_scaling; transformers 5 writes rope_parameters.
+    settings = dict(raw)
+    for name in ("rope_parameters", "rope_scaling"):
+        section = raw.get(name) or {}
+        kind = section.get("rope_type", section.get("type", "default"))
+        require(kind == "default", f"{name} of type {kind!r} is not supported")
+        settings.update(section)
+    fraction = settings.get("partial_rotary_factor")
+    require(fraction in (None, 1), f"partial_rotary_factor={fraction} is not supported")
+    return float(settings.get("rope_theta") or 10_000)
+
+
+def _uses_sliding_window(raw: Mapping[str, Any], layers: int) -> bool:
+    if raw.get("layer_types"):
+        return any(kind != "full_attention" for kind in raw["layer_types"])
+    return bool(
+        raw.get("use_sliding_window")
+        and raw.get("sliding_window", 4096)
+        and raw.get("max_window_layers", 28) < layers
+    )

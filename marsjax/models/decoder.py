@@ -1,0 +1,190 @@
+"""One Flax NNX decoder for Llama, Qwen2 and Qwen3.
+
+Weights keep Hugging Face's shapes, with the layers stacked on a leading axis. The caller brings
+the attention, so that the learner's packed rows and the sampler's paged cache share all the rest.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from marsjax import mesh as meshes
+from marsjax.kernels.products import precision_of
+from marsjax.models.config import ModelConfig
+
+Weights = dict[str, Array]
+"""By dotted path, such as "layers.mlp.up.weight". Checkpoints store these names."""
+
+Attend = Callable[[Any, Array, Array, Array, Array], tuple[Any, Array]]
+"""(state, layer, q, k, v) -> (state, output), each array [rows, length, heads, head_dim]."""
+
+
+class Axis(NamedTuple):
+    name: str
+    size: int
+
+
+def _declare(*axes: Axis) -> Any:
+    shape = jax.ShapeDtypeStruct(tuple(axis.size for axis in axes), jnp.float32)
+    return nnx.Param(shape, logical_axes=tuple(axis.name for axis in axes))
+
+
+class Linear(nnx.Module):
+    def __init__(self, stack: Axis, outputs: Axis, inputs: Axis, bias: bool) -> None:
+        self.weight = _declare(stack, outputs, inputs)
+        self.bias = _declare(stack, outputs) if bias else None
+
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
+        weight = self.weight[...].astype(x.dtype)
+        y = jnp.einsum("...i,oi->...o", x, weight, precision=precision_of(x.dtype))
+        return y if self.bias is None else y + self.bias[...].astype(x.dtype)
+
+
+class RmsNorm(nnx.Module):
+    def __init__(self, config: ModelConfig, *axes: Axis) -> None:
+        self.scale = _declare(*axes)
+        self.epsilon = config.norm_epsilon
+
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        wide = x.astype(jnp.float32)
+        wide *= jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + self.epsilon)
+        return (wide * self.scale[...]).astype(x.dtype)
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: ModelConfig, stack: Axis, hidden: Axis) -> None:
+        heads = Axis("heads", config.heads * config.head_dim)
+        kv_heads = Axis("kv_heads", config.kv_heads * config.head_dim)
+        head = Axis("head_dim", config.head_dim)
+        self.head_dim = config.head_dim
+        self.q = Linear(stack, heads, hidden, config.qkv_bias)
+        self.k = Linear(stack, kv_heads, hidden, config.qkv_bias)
+        self.v = Linear(stack, kv_heads, hidden, config.qkv_bias)
+        self.out = Linear(stack, hidden, heads, config.out_bias)
+        self.q_norm = RmsNorm(config, stack, head) if config.qk_norm else None
+        self.k_norm = RmsNorm(config, stack, head) if config.qk_norm else None
+
+    def project(
+        self, x: Float[Array, "rows length hidden"], rotation: tuple[Array, Array]
+    ) -> tuple[Float[Array, "rows length _ head_dim"], ...]:
+        """Queries, keys and values."""
+        q, k, v = (f(x).reshape(*x.shape[:2], -1, self.head_dim) for f in (self.q, self.k, self.v))
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
+        return _rotate(q, *rotation), _rotate(k, *rotation), v
+
+
+class Mlp(nnx.Module):
+    def __init__(self, config: ModelConfig, stack: Axis, hidden: Axis) -> None:
+        mlp = Axis("mlp", config.mlp_size)
+        self.gate = Linear(stack, mlp, hidden, config.mlp_bias)
+        self.up = Linear(stack, mlp, hidden, config.mlp_bias)
+        self.down = Linear(stack, hidden, mlp, config.mlp_bias)
+
+    def __call__(self, x: Float[Array, "... hidden"]) -> Float[Array, "... hidden"]:
+        return self.down(jax.nn.silu(self.gate(x)) * self.up(x))
+
+
+class Layers(nnx.Module):
+    def __init__(self, config: ModelConfig, hidden: Axis) -> None:
+        stack = Axis("layers", config.layers)
+        self.attention_norm = RmsNorm(config, stack, hidden)
+        self.attention = Attention(config, stack, hidden)
+        self.mlp_norm = RmsNorm(config, stack, hidden)
+        self.mlp = Mlp(config, stack, hidden)
+
+
+class Decoder(nnx.Module):
+    """Holds only shapes until `bind` gives it weights, so nothing is ever left random."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        vocab, hidden = Axis("vocab", config.vocab_size), Axis("hidden", config.hidden_size)
+        self.config = config
+        self.embedding = _declare(vocab, hidden)
+        self.layers = Layers(config, hidden)
+        self.final_norm = RmsNorm(config, hidden)
+        self.head = None if config.tied else _declare(vocab, hidden)
+
+    @classmethod
+    def bind(cls, config: ModelConfig, weights: Weights) -> "Decoder":
+        decoder = cls(config)
+        for name, param in decoder._params().items():
+            param.set_value(weights[name])
+        return decoder
+
+    def __call__(
+        self,
+        tokens: Int[Array, "rows length"],
+        positions: Int[Array, "rows length"],
+        attend: Attend,
+        state: Any,
+        *,
+        mesh: Mesh,
+        dtype: DTypeLike,
+        remat: bool = False,
+    ) -> tuple[Float[Array, "rows length hidden"], Any]:
+        """The final hidden states, and `state` after it has passed through every `attend`."""
+        rotation = _rotation(positions, self.config)
+
+        def by_rows(x: Array) -> Array:
+            return jax.lax.with_sharding_constraint(x, meshes.batch_sharding(mesh))
+
+        def apply_layer(carry: tuple[Array, Any], numbered: tuple[Array, Layers]) -> Any:
+            (x, state), (index, layer) = carry, numbered
+            qkv = layer.attention.project(layer.attention_norm(x), rotation)
+            state, mixed = attend(state, index, *qkv)
+            x = by_rows(x + layer.attention.out(mixed.reshape(*x.shape[:2], -1)))
+            return (by_rows(x + layer.mlp(layer.mlp_norm(x))), state), None
+
+        x = by_rows(self.embedding[...][tokens].astype(dtype))
+        (x, state), _ = jax.lax.scan(
+            jax.checkpoint(apply_layer, prevent_cse=False) if remat else apply_layer,
+            (x, state),
+            (jnp.arange(self.config.layers), self.layers),
+        )
+        return self.final_norm(x), state
+
+    def unembedding(self, dtype: DTypeLike) -> Float[Array, "vocab hidden"]:
+        return (self.embedding if self.head is None else self.head)[...].astype(dtype)
+
+    def _params(self) -> dict[str, Any]:
+        return {
+            ".".join(map(str, path)): node
+            for path, node in nnx.iter_graph(self)
+            if isinstance(node, nnx.Param)
+        }
+
+
+def weight_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    return {name: p.get_value().shape for name, p in Decoder(config)._params().items()}
+
+
+def weight_shardings(
+    config: ModelConfig, mesh: Mesh, layout: meshes.Layout
+) -> dict[str, NamedSharding]:
+    return {
+        name: meshes.weight_sharding(mesh, param.logical_axes, layout)
+        for name, param in Decoder(config)._params().items()
+    }
+
+
+def for_inference(weights: Weights, dtype: DTypeLike) -> Weights:
+    """The values that a forward pass in `dtype` would use. Norms work in float32."""
+    return {name: w if name.endswith(".scale") else w.astype(dtype) for name, w in weights.items()}
+
+
+def _rotation(positions: Array, config: ModelConfig) -> tuple[Array, Array]:
+    frequencies = 1 / config.rope_theta ** (jnp.arange(0, config.head_dim, 2) / config.head_dim)
+    angles = positions[..., None, None].astype(jnp.float32) * frequencies
+    return jnp.cos(angles), jnp.sin(angles)
+
+
+def _rotate(x: Array, cos: Array, sin: Array) -> Array:
+    a, b = jnp.split(x.astype(jnp.float32), 2, -1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)

@@ -1,0 +1,100 @@
+"""Finds a model's files by folder or Hugging Face name, and checks them before any compilation."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+from marsjax.errors import MarsjaxError, first_line, require
+from marsjax.models.config import ModelConfig, parse_config
+from marsjax.models.tiny import tiny_model_folder
+from marsjax.models.weights import WeightFiles
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    config: ModelConfig
+    files: WeightFiles
+    tokenizer: Any
+    end_tokens: frozenset[int]
+    """Every end token that the config, the generation config or the tokenizer declares."""
+
+    @property
+    def vocab_size(self) -> int:
+        """Ids from here up are never sampled or trained."""
+        return len(self.tokenizer)
+
+
+def open_model(name: str) -> Model:
+    """`name` is a folder, a Hugging Face name, or "tiny" for a built-in random model."""
+    try:
+        folder = _find(name, _SMALL_FILES)
+        raw = _read_json(folder / "config.json")
+        config = parse_config(raw)
+        tokenizer = _load_tokenizer(folder)
+        require(
+            len(tokenizer) <= config.vocab_size,
+            f"the tokenizer has {len(tokenizer)} tokens and the model only {config.vocab_size}",
+        )
+        end_tokens = _end_tokens(folder, raw, tokenizer)
+        files = WeightFiles(_find(name, [*_SMALL_FILES, "model*.safetensors"]), config)
+    except MarsjaxError as error:
+        raise MarsjaxError(f"model {name}: {error}") from error
+    return Model(config, files, tokenizer, end_tokens)
+
+
+def _find(name: str, patterns: list[str]) -> Path:
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    if name == "tiny":
+        return tiny_model_folder()
+    require(not folder.exists(), "this is a file; name the folder that holds config.json")
+    require(not name.startswith((".", "/", "~")) and name.count("/") <= 1, "no such folder")
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")
+        )
+    except Exception as error:  # the hub's, its HTTP client's and the disk's share no base
+        raise MarsjaxError(
+            f"no such folder, and the download failed: {first_line(error)}"
+        ) from error
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise MarsjaxError(f"cannot read {path.name}: {first_line(error)}") from error
+    require(isinstance(content, dict), f"{path.name} does not hold a JSON object")
+    return content
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer  # seconds to import, so only for a usable config
+
+    require(
+        any(
+            (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
+        ),
+        "no tokenizer.json, tokenizer.model or vocab.json",
+    )
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        raise MarsjaxError(f"cannot load the tokenizer: {first_line(error)}") from error
+    require(tokenizer.chat_template, "the tokenizer has no chat template; use an instruct model")
+    return tokenizer
+
+
+def _end_tokens(folder: Path, config: dict[str, Any], tokenizer: Any) -> frozenset[int]:
+    declared = [config.get("eos_token_id"), tokenizer.eos_token_id]
+    if (path := folder / "generation_config.json").exists():
+        declared.append(_read_json(path).get("eos_token_id"))
+    lists = (ids if isinstance(ids, list) else [ids] for ids in declared if ids is not None)
+    end_tokens = frozenset(token for ids in lists for token in ids)
+    require(end_tokens, "no eos_token_id is declared, so no reply could end")
+    return end_tokens

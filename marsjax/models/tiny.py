@@ -1,0 +1,75 @@
+"""`--model=tiny`: a random two-layer model that needs no download.
+
+Its few words are digits and verdicts, so that random replies sometimes earn a reward.
+"""
+
+import functools
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+import tokenizers
+
+from marsjax.models.config import parse_config
+from marsjax.models.decoder import weight_shapes
+from marsjax.models.names import hub_names
+
+_END_TOKENS = ["<|end|>", "<|stop|>", "<|done|>"]
+_SPECIAL = [*_END_TOKENS, "<|start|>"]
+_WORDS = [*_SPECIAL, "?", *"01234+", "\nVerdict: Correct", "\nVerdict: Incorrect"]
+_TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }} {{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant {% endif %}"
+)
+_CONFIG = {
+    "model_type": "qwen3",
+    "vocab_size": 16,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "eos_token_id": list(range(len(_END_TOKENS))),
+}
+
+
+def tiny_model_folder() -> Path:
+    """The same Hugging Face folder every time. It lasts as long as the process."""
+    return Path(_temporary_folder().name)
+
+
+@functools.cache
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    temporary = tempfile.TemporaryDirectory(prefix="marsjax-tiny-")
+    folder = Path(temporary.name)
+    (folder / "config.json").write_text(json.dumps(_CONFIG))
+    _write_tokenizer(folder)
+    _write_weights(folder)
+    return temporary
+
+
+def _write_tokenizer(folder: Path) -> None:
+    vocab = {word: index for index, word in enumerate(_WORDS)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, unk_token="?"))
+    known = tokenizers.Regex(r"\nVerdict: (?:Correct|Incorrect)|[0-9+]")
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split(known, "isolated")
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    tokenizer.add_special_tokens(_SPECIAL)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def _write_weights(folder: Path) -> None:
+    config, rng = parse_config(_CONFIG), np.random.default_rng(0)
+    names, tensors = hub_names(config), {}
+    for name, shape in weight_shapes(config).items():
+        weight = rng.normal(1 if name.endswith(".scale") else 0, 0.05, shape).astype(np.float32)
+        stored = names[name]
+        tensors |= (
+            {stored: weight} if isinstance(stored, str) else dict(zip(stored, weight, strict=True))
+        )
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")

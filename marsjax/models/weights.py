@@ -1,0 +1,102 @@
+"""Reads safetensors files straight into shards, with no torch and no whole copy on the host."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+from safetensors import SafetensorError, safe_open
+from tqdm import tqdm
+
+from marsjax.errors import MarsjaxError, first_line, require
+from marsjax.models.config import ModelConfig
+from marsjax.models.decoder import Weights, weight_shapes
+from marsjax.models.names import hub_names
+
+_INDEX = "model.safetensors.index.json"
+
+
+class WeightFiles:
+    """A folder's tensors. Opening it checks that they are exactly those that `config` needs."""
+
+    def __init__(self, folder: Path, config: ModelConfig) -> None:
+        self._config = config
+        self._names = hub_names(config)
+        self._tensors: dict[str, Any] = {}
+        for path in _files(folder):
+            try:
+                file = safe_open(path, framework="numpy")
+            except (SafetensorError, OSError) as error:
+                raise MarsjaxError(f"cannot read {path.name}: {first_line(error)}") from error
+            for name in file.keys():  # noqa: SIM118 (not a dict)
+                require(name not in self._tensors, f"tensor {name} is in more than one file")
+                self._tensors[name] = file.get_slice(name)
+        self._check()
+
+    def load(self, shardings: Mapping[str, NamedSharding]) -> Weights:
+        """Float32 weights. Each host reads only the slices that its devices hold."""
+        shapes = weight_shapes(self._config).items()
+        return {
+            name: jax.make_array_from_callback(
+                shape, shardings[name], functools.partial(self._read, name)
+            )
+            for name, shape in tqdm(shapes, "loading weights", leave=False, disable=None)
+        }
+
+    def digest(self) -> str:
+        """Tells models apart wherever they are stored, from the first values of each tensor."""
+        digest = hashlib.blake2b(digest_size=8)
+        for name, tensor in sorted(self._tensors.items()):
+            digest.update(f"{name}{tensor.get_shape()}".encode() + tensor[:1].tobytes())
+        return digest.hexdigest()
+
+    def _read(self, name: str, index: Any) -> np.ndarray:
+        stored = self._names[name]
+        if isinstance(stored, str):
+            return self._tensors[stored][index].astype(np.float32)
+        layers = [self._tensors[layer][index[1:]] for layer in stored[index[0]]]
+        return np.stack(layers, dtype=np.float32)
+
+    def _check(self) -> None:
+        expected: dict[str, tuple[int, ...]] = {}
+        for name, shape in weight_shapes(self._config).items():
+            stored = self._names[name]
+            expected |= (
+                {stored: shape} if isinstance(stored, str) else dict.fromkeys(stored, shape[1:])
+            )
+        # Older exports store RoPE's constants, and some store a tied matrix twice.
+        found = {name for name in self._tensors if not name.endswith("rotary_emb.inv_freq")}
+        if self._config.tied and {"lm_head.weight", "model.embed_tokens.weight"} <= found:
+            found.remove("lm_head.weight")
+            require(
+                np.array_equal(
+                    self._tensors["lm_head.weight"][:],
+                    self._tensors["model.embed_tokens.weight"][:],
+                ),
+                "tie_word_embeddings is set, but lm_head.weight differs from the embedding",
+            )
+        for kind, names in (
+            ("missing", expected.keys() - found),
+            ("extra", found - expected.keys()),
+        ):
+            require(not names, f"{len(names)} {kind} tensor(s): {', '.join(sorted(names)[:3])}")
+        for name, shape in expected.items():
+            actual, dtype = tuple(self._tensors[name].get_shape()), self._tensors[name].get_dtype()
+            require(actual == shape, f"{name} has shape {actual}, and config.json implies {shape}")
+            require(dtype in ("F32", "F16", "BF16"), f"{name} has the unsupported dtype {dtype}")
+
+
+def _files(folder: Path) -> list[Path]:
+    if (folder / _INDEX).exists():
+        try:
+            names = set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())
+        except (ValueError, KeyError) as error:
+            raise MarsjaxError(f"cannot read {_INDEX}: {first_line(error)}") from error
+        return [folder / name for name in sorted(names)]
+    require((folder / "model.safetensors").exists(), f"no model.safetensors or {_INDEX}")
+    return [folder / "model.safetensors"]

@@ -1,0 +1,140 @@
+"""All that a system may do: sample, call tools, draw random numbers, and emit groups."""
+
+import copy
+import dataclasses
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from marsjax.errors import Outage, PromptTooLong, require
+from marsjax.records import Reply, Request, Task
+from marsjax.rollout.chat import Chat
+from marsjax.rollout.episode import Call, Episode
+from marsjax.rollout.groups import Group
+from marsjax.rollout.turns import Message, Role, Turn
+
+Grader = Callable[[str, tuple[str, ...]], float]
+"""(a reply's text, the accepted answers) -> a reward; True is 1 and False is 0."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """What all the tasks of one training run, or of one evaluation, have in common."""
+
+    chat: Chat
+    seed: str
+    longest: int
+    """The most tokens, prompt and reply together, that the engine was built for."""
+    sampling: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    """Replaces every role's own settings, as in an evaluation."""
+
+
+class Context:
+    """One task's handle on the engine. marsjax makes it, and hands it to the system."""
+
+    def __init__(self, episode: Episode, stage: Stage) -> None:
+        self._episode = episode
+        self._stage = stage
+        self._rng = np.random.default_rng(self._seed("rng"))
+
+    async def generate(
+        self,
+        role: Role,
+        messages: Sequence[Message],
+        *,
+        n: int = 1,
+        opening: str = "",
+        parent: Turn | None = None,
+    ) -> list[Turn]:
+        """Samples `n` replies to one prompt, each of which starts with `opening`.
+
+        `parent` is the turn that this prompt was made from, for the rollout logs.
+        Raises `PromptTooLong` if the prompt is over the role's limit.
+        """
+        if n < 1 or not messages or isinstance(messages, str):
+            raise ValueError("generate needs a list of messages, and n of at least 1")
+        require(
+            role.max_prompt_tokens + role.max_tokens <= self._stage.longest,
+            f"role {role.name!r} allows more than the {self._stage.longest} tokens that the "
+            "system's own roles do; make it a field of the system",
+        )
+        history = _with_history(tuple(messages))
+        prompt = self._stage.chat.encode(history, opening)
+        if len(prompt) > role.max_prompt_tokens:
+            self._episode.counts[f"prompts_too_long/{role.name}"] += 1
+            raise PromptTooLong(
+                f"a {role.name} prompt has {len(prompt)} tokens; the limit is {role.max_prompt_tokens}"
+            )
+        number = self._episode.next_number
+        settings: dict[str, Any] = {
+            "temperature": role.temperature,
+            "top_p": role.top_p,
+            "top_k": role.top_k,
+            "stop": role.stop,
+            **self._stage.sampling,
+        }
+        key = self._episode.serial, number
+        request = Request(
+            key, role.name, prompt, n, self._seed(number), role.max_tokens, **settings
+        )
+        turns = []
+        for member, saved in enumerate(await self._episode.wait_for(request)):
+            reply = Reply(**saved)
+            thinking, text = self._stage.chat.read(reply.tokens, opening)
+            turns.append(Turn(text, thinking, request, reply, member, history, parent))
+        return turns
+
+    async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Runs a blocking function on a thread, while decoding goes on.
+
+        Its result must be plain data, and comes back as JSON would give it. If it raises `Outage`,
+        `ConnectionError` or `TimeoutError`, this raises `Outage`. Any other error stops the run.
+        """
+        outcome = await self._episode.wait_for(Call(function, args, kwargs))
+        if "outage" in outcome:
+            self._episode.counts["outages"] += 1
+            raise Outage(outcome["outage"])
+        return copy.deepcopy(outcome["value"])  # the journal keeps the original
+
+    async def grade(self, grader: Grader, turn: Turn, task: Task) -> float | None:
+        """The reward for `turn`'s text: 0 if it is truncated or empty, and None on an outage."""
+        if turn.truncated or not turn.text:
+            return 0.0
+        try:
+            reward = await self.call(grader, turn.text, task.answers)
+        except Outage:
+            return None
+        require(
+            reward is None or isinstance(reward, int | float),
+            f"a grader must return a number or a bool, not {reward!r:.100}",
+        )
+        return None if reward is None else float(reward)
+
+    def emit(self, group: Group) -> None:
+        """Hands a group to the trainer at once. The rest of the task goes on."""
+        if not isinstance(group, Group):
+            raise TypeError(f"emit takes a Group, from Group.score; got {type(group).__name__}")
+        self._episode.groups.append(group)
+
+    def rng(self) -> np.random.Generator:
+        """This task's generator. A system that draws from any other cannot be resumed."""
+        return self._rng
+
+    def _seed(self, purpose: int | str) -> int:
+        name = f"{self._stage.seed}/{self._episode.serial}/{purpose}".encode()
+        return int.from_bytes(hashlib.blake2b(name, digest_size=8).digest())
+
+
+def _with_history(messages: tuple[Message, ...]) -> tuple[Message, ...]:
+    """A turn brings its own history, which the messages before it may repeat or leave out."""
+    for index, message in reversed(list(enumerate(messages))):
+        if isinstance(message, Turn):
+            if index and _with_history(messages[:index]) != message._messages:
+                raise ValueError(
+                    "the messages before a Turn must be those that it answered; to quote it in "
+                    "another conversation, use its text"
+                )
+            return (*message._messages, *messages[index:])
+    return tuple(dict(m) if isinstance(m, Mapping) else m for m in messages)

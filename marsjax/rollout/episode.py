@@ -1,0 +1,98 @@
+"""One open task: its coroutines, what they wait for, and the journal that can rebuild them."""
+
+import asyncio
+import collections
+import dataclasses
+import hashlib
+import json
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, NamedTuple, TypedDict
+
+from marsjax.errors import require
+from marsjax.records import Request
+from marsjax.rollout.event_loop import OUTSIDE_WAIT, EventLoop
+from marsjax.rollout.groups import Group
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__qualname__", type(self.function).__qualname__)
+
+
+class Entry(TypedDict):
+    """A delivered result. A journal is a list of these, in the order of delivery."""
+
+    number: int
+    request: str
+    result: Any
+
+
+class Wait(NamedTuple):
+    work: Request | Call
+    future: asyncio.Future[Any]
+
+
+class Episode:
+    def __init__(self, serial: int) -> None:
+        self.serial = serial
+        self.journal: list[Entry] = []
+        self.groups: list[Group] = []
+        self.counts: collections.Counter[str] = collections.Counter()
+        self.waits: dict[int, Wait] = {}
+        self.next_number = 0
+        self._loop = EventLoop()
+
+    def start(self, main: Coroutine[Any, Any, Any], journal: Sequence[Entry] = ()) -> None:
+        """Runs `main` until it is blocked, and then through `journal` with its output muted."""
+        self.main = self._loop.create_task(main)
+        self._run()
+        for entry in journal:
+            wait = self.waits.get(entry["number"])
+            asked = describe(wait.work) if wait else "nothing"
+            require(
+                asked == entry["request"],
+                f"cannot resume task {self.serial}: its request {entry['number']} was "
+                f"{entry['request']}, and is now {asked}; the system, its flags or the data changed",
+            )
+            self.deliver(entry["number"], entry["result"])
+
+    def wait_for(self, work: Request | Call) -> asyncio.Future[Any]:
+        wait = self.waits[self.next_number] = Wait(work, self._loop.create_future())
+        self.next_number += 1
+        return wait.future
+
+    def deliver(self, number: int, result: Any) -> None:
+        work, future = self.waits.pop(number)
+        self.journal.append(Entry(number=number, request=describe(work), result=result))
+        if not future.cancelled():
+            future.set_result(result)
+        self._run()
+
+    def take_output(self) -> tuple[list[Group], collections.Counter[str]]:
+        output = self.groups, self.counts
+        self.groups, self.counts = [], collections.Counter()
+        return output
+
+    def close(self) -> None:
+        self._loop.close()
+
+    def _run(self) -> None:
+        self._loop.run_until_blocked()
+        require(self.main.done() or self.waits, f"task {self.serial} is stuck: {OUTSIDE_WAIT}")
+
+
+def describe(work: Request | Call) -> str:
+    """Names a request, with a digest that changes when what it asks for does."""
+    if isinstance(work, Request):
+        name, content = f"generate({work.role})", [work.prompt, work.n]
+    else:
+        name, content = f"call({work.name})", [work.args, list(work.kwargs.items())]
+    # Only plain data is compared: another object's repr may hold an address.
+    text = json.dumps(content, skipkeys=True, default=lambda value: type(value).__name__)
+    return f"{name}#{hashlib.blake2b(text.encode(), digest_size=6).hexdigest()}"

@@ -1,0 +1,77 @@
+"""A finished group as plain data: what is logged of it, and what is trained."""
+
+import collections
+import dataclasses
+import statistics
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from marsjax.records import Sample
+from marsjax.rollout.chat import Chat
+from marsjax.rollout.groups import Group
+from marsjax.rollout.turns import conversation, to_sample, turn_id
+
+
+@dataclasses.dataclass(frozen=True)
+class Finished:
+    record: dict[str, Any]
+    """A row of the run folder's rollouts."""
+    samples: list[Sample]
+    """Empty if the group trains nothing."""
+
+    @classmethod
+    def of(cls, group: Group, chat: Chat, trained: bool) -> "Finished":
+        members = list(zip(group.turns, group.rewards, group.advantages, strict=True))
+        prompts = list(dict.fromkeys(turn._request.prompt for turn in group.turns))
+        replies = [
+            {
+                "id": turn_id(turn),
+                "parent": turn._parent and turn_id(turn._parent),
+                "prompt": prompts.index(turn._request.prompt),
+                "thinking": turn.thinking,
+                "text": turn.text,
+                "tokens": len(turn.tokens),
+                "truncated": turn.truncated,
+                "unparsed": bool(unparsed),
+                "reward": reward,
+                "advantage": advantage,
+                "versions": [conversation(turn)[0]._reply.versions[0], turn._reply.versions[-1]],
+            }
+            for (turn, reward, advantage), unparsed in zip(members, group.unparsed, strict=True)
+        ]
+        record = {
+            "task": group.turns[0]._request.key[0],
+            "role": group.role,
+            "prompts": [chat.decode(prompt) for prompt in prompts],
+            "replies": replies,
+        }
+        if group.flat or not trained:
+            return cls(record, [])
+        return cls(record, [to_sample(t, r, a) for t, r, a in members if r is not None])
+
+    @property
+    def oldest_version(self) -> int:
+        return min(reply["versions"][0] for reply in self.record["replies"])
+
+    def to_json(self) -> dict[str, Any]:
+        return {"record": self.record, "samples": [sample.to_json() for sample in self.samples]}
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "Finished":
+        return cls(saved["record"], [Sample.from_json(sample) for sample in saved["samples"]])
+
+
+def role_metrics(groups: Iterable[Finished]) -> dict[str, float]:
+    """Means by role, over groups that train and groups that do not."""
+    values: dict[str, list[float]] = collections.defaultdict(list)
+    for group in groups:
+        role, replies = group.record["role"], group.record["replies"]
+        values[f"flat/{role}"].append(not any(reply["advantage"] for reply in replies))
+        for reply in replies:
+            if reply["reward"] is not None:
+                values[f"reward/{role}"].append(reply["reward"])
+            values[f"unscored/{role}"].append(reply["reward"] is None)
+            values[f"length/{role}"].append(reply["tokens"])
+            values[f"truncated/{role}"].append(reply["truncated"])
+            values[f"unparsed/{role}"].append(reply["unparsed"])
+    return {name: statistics.fmean(values[name]) for name in sorted(values)}

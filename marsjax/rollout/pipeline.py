@@ -1,0 +1,168 @@
+"""Admits tasks, queues their groups, and says when there is enough for an update."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from marsjax.errors import MarsjaxError
+from marsjax.options import Options, option
+from marsjax.records import Task
+from marsjax.rollout.context import Stage
+from marsjax.rollout.driver import Driver, ReplySource
+from marsjax.rollout.ledger import Finished, role_metrics
+from marsjax.rollout.system import System
+
+
+@dataclasses.dataclass(frozen=True)
+class PipelineConfig(Options):
+    groups_per_update: int = option(32, "Groups with unequal rewards in an update.", minimum=1)
+    max_open_tasks: int = option(32, "Tasks that are played at once.", minimum=1)
+    synchronous: bool = option(
+        False, "Play --max_open_tasks tasks to their end, then update on all of their groups."
+    )
+    segment_tokens: int = option(
+        1024,
+        "Least decode steps between two updates that interrupt replies; 0 never interrupts one.",
+        minimum=0,
+    )
+    max_staleness: int = option(8, "Most updates by which a trained token may lag.", minimum=0)
+    train_roles: tuple[str, ...] = option((), "The roles that train; by default, all.")
+    patience: int = option(
+        512, "Stop after this many tasks in a row have given nothing to train on.", minimum=1
+    )
+    deterministic: bool = option(False, "Wait for tools on fixed ticks, so that a run repeats.")
+
+
+class Pipeline:
+    def __init__(
+        self,
+        config: PipelineConfig,
+        system: System,
+        task_at: Callable[[int], Task],
+        sampler: ReplySource,
+        stage: Stage,
+    ) -> None:
+        self._config = config
+        self._system = system
+        self._task_at = task_at
+        self._sampler = sampler
+        self._stage = stage
+        self._driver = Driver(sampler, stage, config.deterministic)
+        self._queue: list[Finished] = []
+        self._next_serial = 0
+        self._barren_tasks = 0
+        self._counts: collections.Counter[str] = collections.Counter()
+
+    def next_batch(
+        self, progress: Callable[[int], object] = lambda ready: None
+    ) -> tuple[list[Finished], dict[str, Any]]:
+        """Plays until an update is due, and gives its groups and their metrics.
+
+        Groups that train nothing come along with their neighbours, to be logged.
+        """
+        config, sampler = self._config, self._sampler
+        self._drop_stale()
+        steps_before = sampler.counts["decode_steps"]
+        while not self._due(sampler.counts["decode_steps"] - steps_before):
+            self._admit()
+            enough = self._ready >= config.groups_per_update
+            self._tick(start_new=config.synchronous or self._interrupts or not enough)
+            progress(self._ready)
+
+        self._queue.sort(key=lambda group: group.oldest_version)
+        trained = [index for index, group in enumerate(self._queue) if group.samples]
+        left_over = [] if config.synchronous else trained[config.groups_per_update :]
+        cut = left_over[0] if left_over else len(self._queue)
+        batch, self._queue = self._queue[:cut], self._queue[cut:]
+        counts, self._counts = self._counts, collections.Counter()
+        return batch, {**role_metrics(batch), **counts, "tasks": self._next_serial}
+
+    def snapshot(self) -> dict[str, Any]:
+        """All that a resumed run needs, as JSON. Take it between batches."""
+        return {
+            "next_serial": self._next_serial,
+            "barren_tasks": self._barren_tasks,
+            "queue": [group.to_json() for group in self._queue],
+            "open_tasks": self._driver.snapshot(),
+        }
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        self._next_serial, self._barren_tasks = saved["next_serial"], saved["barren_tasks"]
+        self._queue = [Finished.from_json(group) for group in saved["queue"]]
+        for serial in sorted(map(int, saved["open_tasks"])):
+            self._open(serial, saved["open_tasks"][str(serial)])
+
+    def close(self) -> None:
+        self._driver.close()
+
+    @property
+    def _ready(self) -> int:
+        return sum(bool(group.samples) for group in self._queue)
+
+    @property
+    def _interrupts(self) -> bool:
+        return self._config.segment_tokens > 0 and self._config.max_staleness > 0
+
+    def _due(self, decode_steps: int) -> bool:
+        config = self._config
+        if config.synchronous:
+            return self._ready > 0 and not self._driver.open_tasks
+        if self._ready < config.groups_per_update:
+            return False
+        if not (begun := self._sampler.begun()):
+            return True
+        # An update empties the cache, so it waits for a segment, unless the cache is empty anyway.
+        # It also waits for any reply that it would make too stale, rather than waste that reply.
+        return (
+            self._interrupts
+            and (decode_steps == 0 or decode_steps >= config.segment_tokens)
+            and self._sampler.version - min(begun.values()) < config.max_staleness
+        )
+
+    def _admit(self) -> None:
+        config = self._config
+        if config.synchronous and self._driver.open_tasks:
+            return
+        # While an update waits, the slots stay busy with the one after it, and no further ahead.
+        if self._ready >= (2 if self._interrupts else 1) * config.groups_per_update:
+            return
+        for _ in range(config.max_open_tasks - self._driver.open_tasks):
+            self._open(self._next_serial)
+            self._next_serial += 1
+
+    def _open(self, serial: int, saved: Mapping[str, Any] | None = None) -> None:
+        task = self._task_at(serial)
+        self._driver.admit(serial, lambda ctx: self._system.rollout(ctx, task), saved)
+
+    def _tick(self, start_new: bool) -> None:
+        output, roles = self._driver.tick(start_new), self._config.train_roles
+        self._counts += output.counts
+        if abandoned := sum(isinstance(result, Exception) for result in output.results.values()):
+            self._counts["abandoned_tasks"] += abandoned
+        ready = self._ready
+        for group in output.groups:
+            self._queue.append(
+                Finished.of(group, self._stage.chat, not roles or group.role in roles)
+            )
+        self._drop_stale()
+        self._barren_tasks = 0 if self._ready > ready else self._barren_tasks + len(output.results)
+        if self._barren_tasks >= self._config.patience:
+            raise MarsjaxError(self._diagnosis())
+
+    def _drop_stale(self) -> None:
+        oldest = self._sampler.version - self._config.max_staleness
+        for index, group in enumerate(self._queue):
+            if group.samples and group.oldest_version < oldest:
+                self._queue[index] = dataclasses.replace(group, samples=[])
+                self._counts["stale_groups"] += 1
+
+    def _diagnosis(self) -> str:
+        means = role_metrics(self._queue)
+        facts = [f"{name} {value:.2f}" for name, value in means.items() if "length" not in name]
+        facts += [f"{name} {count}" for name, count in self._counts.items()]
+        return (
+            f"{self._barren_tasks} tasks in a row gave no group with unequal rewards to train on "
+            f"({', '.join(facts) or 'no group was emitted'}); check the roles' length limits, "
+            "the grader and the data's difficulty, or raise --patience"
+        )

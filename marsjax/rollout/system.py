@@ -1,0 +1,43 @@
+"""The base of every multi-agent system."""
+
+import abc
+import dataclasses
+
+from marsjax.errors import Outage
+from marsjax.options import Options, option
+from marsjax.records import Task
+from marsjax.rollout.context import Context, Grader
+from marsjax.rollout.turns import Role
+from marsjax.tools.math_grader import grade_math
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class System(Options, abc.ABC):
+    """A frozen dataclass whose fields become flags. Its `Role` fields are its roles."""
+
+    grader: Grader = option(grade_math, "module:function, from (text, answers) to a reward.")
+
+    @abc.abstractmethod
+    async def rollout(self, ctx: Context, task: Task) -> None:
+        """Plays one training task, and emits groups. It may see the reference."""
+
+    @abc.abstractmethod
+    async def answer(self, ctx: Context, question: str) -> str:
+        """Answers one question, with no reference. An empty string is no answer."""
+
+    async def evaluate(self, ctx: Context, task: Task) -> dict[str, float | None]:
+        """One task's scores. Each name is averaged over the tasks that give it a number."""
+        answer = await self.answer(ctx, task.question)
+        try:
+            return {"accuracy": await ctx.call(self.grader, answer, task.answers) if answer else 0}
+        except Outage:
+            return {"accuracy": None}
+
+    def summarize(self, means: dict[str, float]) -> dict[str, float]:
+        """An evaluation's row, from the means of `evaluate`'s scores."""
+        return means
+
+
+def roles_of(system: System) -> list[Role]:
+    values = (getattr(system, field.name) for field in dataclasses.fields(system))
+    return [value for value in values if isinstance(value, Role)]

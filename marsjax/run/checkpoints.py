@@ -1,0 +1,58 @@
+"""Orbax checkpoints: the learner's arrays, and the host's state as JSON."""
+
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from etils import epath
+
+from marsjax.errors import MarsjaxError, first_line, require
+from marsjax.learner.programs import TrainState
+
+FORMAT_VERSION = 1
+
+
+class Checkpoints:
+    def __init__(self, path: epath.Path, keep: int) -> None:
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=keep, enable_async_checkpointing=False, cleanup_tmp_directories=True
+        )
+        self._path = path
+        self._manager = ocp.CheckpointManager(path, options=options)
+
+    def latest_step(self) -> int | None:
+        return self._manager.latest_step()
+
+    def save(self, step: int, state: TrainState, host: dict[str, Any]) -> None:
+        items = ocp.args.Composite(
+            state=ocp.args.StandardSave(state._asdict()),
+            host=ocp.args.JsonSave({"format_version": FORMAT_VERSION, **host}),
+        )
+        try:
+            self._manager.save(step, args=items, force=True)
+        except (OSError, ValueError) as error:  # TensorStore reports I/O as ValueError
+            raise MarsjaxError(
+                f"cannot write {self._path / str(step)}: {first_line(error)}"
+            ) from error
+
+    def restore(self, step: int, like: TrainState) -> tuple[TrainState, dict[str, Any]]:
+        """Into the shapes and shardings of `like`, whatever mesh saved it. Every leaf must match."""
+        host = self._restore(step, "host", ocp.args.JsonRestore())
+        require(
+            host.get("format_version") == FORMAT_VERSION,
+            f"{self._path / str(step)} has format {host.get('format_version')}, "
+            f"and this marsjax reads format {FORMAT_VERSION}; upgrade it",
+        )
+        target = jax.tree.map(ocp.utils.to_shape_dtype_struct, like._asdict())
+        return TrainState(**self._restore(step, "state", ocp.args.StandardRestore(target))), host
+
+    def close(self) -> None:
+        self._manager.close()
+
+    def _restore(self, step: int, item: str, args: Any) -> Any:
+        try:
+            return self._manager.restore(step, args=ocp.args.Composite(**{item: args}))[item]
+        except Exception as error:  # Orbax wraps TensorStore's errors in bare Exceptions
+            raise MarsjaxError(
+                f"cannot restore {self._path / str(step)}: {first_line(error)}"
+            ) from error

@@ -1,0 +1,68 @@
+"""A training run's settings, gathered from the parts that they configure."""
+
+import dataclasses
+
+from marsjax.errors import require
+from marsjax.grpo import Objective
+from marsjax.learner.config import LearnerConfig, OptimizerConfig
+from marsjax.options import Options, option
+from marsjax.rollout.pipeline import PipelineConfig
+from marsjax.rollout.system import System, roles_of
+from marsjax.sampler.config import SamplerConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class RunConfig(Options):
+    system: str = option("svc", "single, svc, module:Class or file.py:Class.")
+    model: str = option("", "A Hugging Face name or folder, or tiny for a built-in random model.")
+    train_data: str = option("", "A task file, or arithmetic for generated tasks.")
+    run_dir: str = option("", "The run folder; by default under runs/, named after the flags.")
+    steps: int = option(100, "Updates in all; 0 only evaluates.", minimum=0)
+    seed: int = option(0, "Seeds the data order and all sampling.", minimum=0, maximum=2**32 - 1)
+    mesh: str = option("auto", "auto, or sizes of data, fsdp and tensor, as in fsdp=4,tensor=2.")
+    dtype: str = option(
+        "auto",
+        "For compute; auto is float32 on a CPU and bfloat16 elsewhere. Weights stay float32.",
+        choices=("auto", "float32", "bfloat16"),
+    )
+    checkpoint_every: int = option(
+        50, "Updates between checkpoints; 0 saves the last only.", minimum=0
+    )
+    keep_checkpoints: int = option(2, "How many of the latest checkpoints are kept.", minimum=1)
+    max_nonfinite_updates: int = option(3, "Stop after this many in a row.", minimum=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class EvalConfig(Options):
+    eval_data: str = option("", "A task file, or arithmetic_test; with none, nothing is evaluated.")
+    eval_every: int = option(0, "Updates between evaluations; 0 is first and last only.", minimum=0)
+    eval_tasks: int = option(0, "Use only the first tasks of --eval_data; 0 uses all.", minimum=0)
+    eval_temperature: float = option(0.6, "Every role's temperature in evaluation.", minimum=0)
+    eval_top_p: float = option(0.95, "Every role's top-p in evaluation.", above=0, maximum=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainConfig:
+    """Each part's fields are flags, under their own names."""
+
+    run: RunConfig
+    system: System
+    pipeline: PipelineConfig
+    sampler: SamplerConfig
+    objective: Objective
+    learner: LearnerConfig
+    optimizer: OptimizerConfig
+    evaluation: EvalConfig
+
+    def __post_init__(self) -> None:
+        for name in ("model", "train_data"):
+            require(getattr(self.run, name), f"--{name} is needed; try --flagfile=quickstart")
+        roles = [role.name for role in roles_of(self.system)]
+        require(roles, f"--system={self.run.system} has no Role among its fields")
+        for name in self.pipeline.train_roles:
+            require(name in roles, f"--train_roles: {name!r} is not one of {', '.join(roles)}")
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that a prompt and its reply can come to."""
+        return max(role.max_prompt_tokens + role.max_tokens for role in roles_of(self.system))

@@ -1,0 +1,42 @@
+"""Expands `--flagfile` arguments, by path or by a shipped config's name."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from marsjax.data.text import read_text
+from marsjax.errors import MarsjaxError, require
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def expand(arguments: Sequence[str], within: tuple[Path, ...] = ()) -> Iterator[str]:
+    """Each flag file gives way to its lines, so that a later flag overrides an earlier one."""
+    remaining = iter(arguments)
+    for argument in remaining:
+        flag, has_value, name = argument.partition("=")
+        if flag not in ("--flagfile", "-flagfile"):
+            yield argument
+            continue
+        path = _find(name if has_value else next(remaining, ""), within)
+        require(path.resolve() not in within, f"--flagfile={path} includes itself")
+        yield from expand(list(_lines(path)), (*within, path.resolve()))
+
+
+def _find(name: str, within: tuple[Path, ...]) -> Path:
+    beside = [outer.parent / name for outer in within[-1:]]
+    for path in (Path(name).expanduser(), *beside, _SHIPPED / f"{name}.flags", _SHIPPED / name):
+        if path.is_file():
+            return path
+    shipped = ", ".join(sorted(path.stem for path in _SHIPPED.glob("*.flags")))
+    raise MarsjaxError(f"--flagfile={name}: no such file, and no such shipped config ({shipped})")
+
+
+def _lines(path: Path) -> Iterator[str]:
+    for number, line in enumerate(map(str.strip, read_text(path).split("\n")), 1):
+        if line and not line.startswith(("#", "//")):
+            require(
+                line.startswith("-") and len(line.partition("=")[0].split()) == 1,
+                f"{path}, line {number}: expected --name=value, not {line!r:.60}",
+            )
+            yield line

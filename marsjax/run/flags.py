@@ -1,0 +1,171 @@
+"""Turns configuration dataclasses into absl flags. Nothing else reads flags."""
+
+import collections.abc
+import dataclasses
+import difflib
+import json
+import types
+import typing
+from collections.abc import Sequence
+from typing import Any
+
+from absl import flags
+
+from marsjax.errors import MarsjaxError, require
+from marsjax.options import OptionError
+from marsjax.rollout.turns import Role
+from marsjax.run import flagfiles, imports
+from marsjax.run.config import RunConfig, TrainConfig
+
+_PARSERS = {int: flags.IntegerParser(), float: flags.FloatParser(), str: flags.ArgumentParser()}
+
+
+class Flags:
+    """A command line. The system that it names decides some of its other flags."""
+
+    def __init__(self, arguments: Sequence[str]) -> None:
+        arguments = list(flagfiles.expand(arguments))
+        system = flags.FlagValues()
+        flags.DEFINE_string("system", RunConfig.system, "", flag_values=system)
+        _parse(system, arguments, known_only=True)
+
+        self._parts = typing.get_type_hints(TrainConfig)
+        self._parts["system"] = imports.find_system(system.system)
+        self._values = flags.FlagValues()
+        for part, owner in self._parts.items():
+            self._define(part, owner, prefix="")
+        self.wants_help = bool({"-h", "--help", "--helpfull"} & set(arguments))
+        if not self.wants_help:
+            _parse(self._values, arguments, known_only=False)
+
+    def config(self) -> TrainConfig:
+        return TrainConfig(**{part: self._build(owner, "") for part, owner in self._parts.items()})
+
+    def help(self) -> str:
+        return self._values.get_help(include_special_flags=False).strip()
+
+    def as_text(self, changed_only: bool = False) -> dict[str, str]:
+        """Each flag's value, as it would be typed."""
+        chosen = (self._values[name] for name in sorted(self._values))
+        return {
+            flag.name: _text(flag.value)
+            for flag in chosen
+            if flag.value is not None and (flag.value != flag.default or not changed_only)
+        }
+
+    def _define(self, part: str, owner: Any, prefix: str) -> None:
+        for field, kind, default in _fields(owner):
+            name = prefix + field.name
+            if kind is Role:
+                self._define(part, default, f"{name}_")
+                continue
+            require(name not in self._values, f"the system's field {name!r} is already a flag")
+            bounds = field.metadata.get("choices")
+            help = field.metadata.get("help", name) + (f" ({', '.join(bounds)})" if bounds else "")
+            options = {"flag_values": self._values, "module_name": part}
+            if kind is bool:
+                flags.DEFINE_boolean(name, default, help, **options)
+            else:
+                flags.DEFINE(
+                    _parser(name, kind),
+                    name,
+                    _default(default),
+                    help,
+                    **options,
+                    serializer=_Serializer(),
+                )
+
+    def _build(self, owner: Any, prefix: str) -> Any:
+        values = {}
+        for field, kind, default in _fields(owner):
+            name = prefix + field.name
+            if kind is Role:
+                values[field.name] = self._build(default, f"{name}_")
+            elif (flag := self._values[name]).value == flag.default:
+                values[field.name] = default
+            elif _is_function(kind):
+                values[field.name] = imports.find_object(flag.value)
+                require(callable(values[field.name]), f"--{name}={flag.value} is not a function")
+            else:
+                values[field.name] = flag.value
+        try:
+            return (
+                owner(**values) if isinstance(owner, type) else dataclasses.replace(owner, **values)
+            )
+        except OptionError as error:
+            raise MarsjaxError(f"--{prefix}{error.name} {error.problem}") from error
+
+
+def _fields(owner: Any) -> list[tuple[dataclasses.Field[Any], Any, Any]]:
+    """Each field of a class, or each setting of a role, with its type and default."""
+    if isinstance(owner, Role):
+        kinds = typing.get_type_hints(Role)
+        settings = [field for field in dataclasses.fields(owner) if field.kw_only]
+        return [(field, kinds[field.name], getattr(owner, field.name)) for field in settings]
+    kinds, found = typing.get_type_hints(owner), []
+    for field in filter(lambda field: field.init, dataclasses.fields(owner)):
+        factory, kind = field.default_factory, kinds[field.name]
+        default = field.default if factory is dataclasses.MISSING else factory()
+        require(default is not dataclasses.MISSING, f"the field {field.name!r} needs a default")
+        if typing.get_origin(kind) in (types.UnionType, typing.Union):
+            others = [arm for arm in typing.get_args(kind) if arm is not types.NoneType]
+            kind = others[0] if len(others) == 1 else kind
+        found.append((field, kind, default))
+    return found
+
+
+def _is_function(kind: Any) -> bool:
+    return (typing.get_origin(kind) or kind) is collections.abc.Callable
+
+
+def _default(value: Any) -> Any:
+    return imports.name_of(value) if callable(value) else value
+
+
+def _parser(name: str, kind: Any) -> Any:
+    if _is_function(kind):
+        return _PARSERS[str]
+    if typing.get_origin(kind) is tuple and (item := typing.get_args(kind)[0]) in _PARSERS:
+        return _TupleParser(_PARSERS[item])
+    require(
+        kind in _PARSERS,
+        f"the field {name!r} cannot be a flag: it must be a bool, int, float, str, "
+        "tuple of those, Callable or Role",
+    )
+    return _PARSERS[kind]
+
+
+class _TupleParser(flags.ArgumentParser):
+    """`a,b`, or a JSON list for items that hold commas, spaces or newlines."""
+
+    def __init__(self, item: Any) -> None:
+        self._item = item
+
+    def parse(self, argument: Any) -> Any:
+        if isinstance(argument, str) and argument.startswith("["):
+            argument = json.loads(argument)
+        elif isinstance(argument, str):
+            argument = [item.strip() for item in argument.split(",")]
+        return tuple(self._item.parse(item) for item in argument if item != "")
+
+
+class _Serializer(flags.ArgumentSerializer):
+    def serialize(self, value: Any) -> str:
+        return _text(value)
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value) if isinstance(value, tuple | bool) else str(value)
+
+
+def _parse(values: flags.FlagValues, arguments: list[str], known_only: bool) -> None:
+    try:
+        _, *left = values(["marsjax", *arguments], known_only=known_only)
+    except flags.UnrecognizedFlagError as error:
+        close = difflib.get_close_matches(error.flagname, list(values), n=1)
+        hint = f"did you mean --{close[0]}?" if close else "--help lists them"
+        raise MarsjaxError(f"unknown flag --{error.flagname}; {hint}") from error
+    except flags.Error as error:
+        raise MarsjaxError(str(error)) from error
+    if left and not known_only:
+        raise MarsjaxError(f"unexpected argument {left[0]!r}; flags are written --name=value")

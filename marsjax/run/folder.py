@@ -1,0 +1,87 @@
+"""The run folder. It may be a bucket, so files are only ever written whole."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from etils import epath
+
+from marsjax.errors import MarsjaxError, first_line, require
+
+FORMAT_VERSION = 1
+_MANIFEST = "run.json"
+_LOGS = ("metrics.jsonl", "eval.jsonl")
+
+
+class RunFolder:
+    def __init__(self, path: str, identity: Mapping[str, Any]) -> None:
+        """Opens a folder, and refuses another run's. `identity` is what a resumed run must keep."""
+        self.path = epath.Path(path if "://" in path else os.path.abspath(os.path.expanduser(path)))
+        self._manifest = {"format_version": FORMAT_VERSION, "identity": dict(identity)}
+        self._logs = {name: self._read(name) for name in _LOGS}
+        if not (saved := self._read(_MANIFEST)):
+            ours = (*_LOGS, "flags.txt", "checkpoints", "rollouts")
+            require(
+                not any((self.path / name).exists() for name in ours),
+                f"{self.path} holds a run's files but no {_MANIFEST}; choose another --run_dir",
+            )
+            return
+        require(
+            saved[0].get("format_version") == FORMAT_VERSION,
+            f"{self.path} has format {saved[0].get('format_version')}, "
+            f"and this marsjax reads format {FORMAT_VERSION}; upgrade it",
+        )
+        for name, value in saved[0]["identity"].items() if any(self._logs.values()) else ():
+            require(
+                identity.get(name) == value,
+                f"{self.path} holds a run with a different --{name}; choose another --run_dir",
+            )
+
+    def begin(self, flags: Mapping[str, str], step: int) -> None:
+        """Starts or resumes at `step`. What was logged after it will be played again."""
+        self._write_rows(_MANIFEST, [self._manifest])
+        self._write("flags.txt", "".join(f"--{name}={text}\n" for name, text in flags.items()))
+        for name, rows in self._logs.items():
+            rows[:] = [row for row in rows if row["step"] <= step]
+            self._write_rows(name, rows)
+        for path in (self.path / "rollouts").glob("step_*.jsonl"):
+            if int(path.stem.removeprefix("step_")) > step:
+                path.unlink()
+
+    def rows(self, log: str) -> list[dict[str, Any]]:
+        return self._logs[log]
+
+    def append(self, log: str, row: Mapping[str, Any]) -> None:
+        # Strict JSON has no NaN.
+        finite = {
+            k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()
+        }
+        self._logs[log].append(finite)
+        self._write_rows(log, self._logs[log])
+
+    def write_rollouts(self, step: int, records: Iterable[Mapping[str, Any]]) -> None:
+        self._write_rows(f"rollouts/step_{step:06d}.jsonl", records)
+
+    def _read(self, name: str) -> list[dict[str, Any]]:
+        path = self.path / name
+        try:
+            return list(map(json.loads, path.read_bytes().splitlines())) if path.exists() else []
+        except (OSError, ValueError) as error:
+            raise MarsjaxError(f"cannot read {path}: {first_line(error)}") from error
+
+    def _write_rows(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        self._write(name, "".join(json.dumps(row) + "\n" for row in rows))
+
+    def _write(self, name: str, text: str) -> None:
+        path = self.path / name
+        # A bucket replaces an object atomically; a disk needs a rename for that.
+        draft = path if "://" in str(path) else path.with_name(f".{path.name}.partial")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(text)
+            if draft != path:
+                draft.replace(path)
+        except OSError as error:
+            raise MarsjaxError(f"cannot write {path}: {error.strerror or error}") from error

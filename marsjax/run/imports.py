@@ -1,0 +1,79 @@
+"""Systems and functions named on the command line."""
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import marsjax
+from marsjax.errors import MarsjaxError, first_line, require
+from marsjax.rollout.system import System
+from marsjax.systems.single import Single
+from marsjax.systems.svc import SolverVerifierCorrector
+
+_BUILT_IN: dict[str, type[System]] = {"single": Single, "svc": SolverVerifierCorrector}
+
+
+def find_system(name: str) -> type[System]:
+    require(
+        name in _BUILT_IN or ":" in name,
+        f"--system={name}: expected {', '.join(_BUILT_IN)}, module:Class or file.py:Class",
+    )
+    found = _BUILT_IN.get(name) or find_object(name)
+    require(
+        isinstance(found, type) and issubclass(found, System),
+        f"--system={name} is not a subclass of marsjax.System",
+    )
+    if missing := sorted(found.__abstractmethods__):
+        raise MarsjaxError(f"--system={name} must define {' and '.join(missing)}")
+    require(
+        "__dataclass_fields__" in vars(found) or not inspect.get_annotations(found),
+        f"--system={name} needs the decorator @dataclasses.dataclass(frozen=True)",
+    )
+    return found
+
+
+def find_object(name: str) -> Any:
+    """`module:name` or `file.py:name`."""
+    source, _, attribute = name.rpartition(":")
+    require(source and attribute, f"{name}: expected module:name or file.py:name")
+    try:
+        return functools.reduce(getattr, attribute.split("."), _module(source))
+    except Exception as error:  # the user's module may raise anything
+        raise MarsjaxError(
+            f"cannot load {name}: {type(error).__name__}: {first_line(error)}"
+        ) from error
+
+
+def name_of(function: Any) -> str:
+    """The inverse of `find_object`, by the public name where there is one."""
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    return (
+        f"{'marsjax' if getattr(marsjax, name, None) is function else function.__module__}:{name}"
+    )
+
+
+def _module(source: str) -> ModuleType:
+    if not source.endswith(".py"):
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())  # as `python -m` would find it
+        return importlib.import_module(source)
+    path = Path(source).expanduser().resolve()
+    name = f"{path.stem}_{hashlib.blake2b(bytes(path), digest_size=4).hexdigest()}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.path.append(str(path.parent))  # for its neighbours
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

@@ -1,0 +1,57 @@
+"""The sampler's settings, and the fixed shapes that follow from them."""
+
+import dataclasses
+
+from marsjax.errors import require
+from marsjax.options import Options, option
+
+_BUCKETS = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class SamplerConfig(Options):
+    slots: int = option(64, "Replies that each replica decodes at once.", minimum=1)
+    decode_steps: int = option(16, "Tokens decoded between two visits to the host.", minimum=1)
+    prefill_tokens: int = option(1024, "Most prompt tokens a replica takes in one call.", minimum=1)
+    page_size: int = option(16, "Tokens in a page of the KV cache.", minimum=1)
+    cache_tokens: int = option(
+        0, "Tokens in each replica's KV cache; 0 sizes it from the slots and the memory.", minimum=0
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Shapes:
+    """Every size is for one replica."""
+
+    replicas: int
+    page_size: int
+    pages: int
+    """Usable pages, numbered from 1. Page 0 takes the writes of padding."""
+    pages_per_sequence: int
+    decode_steps: int
+    slot_buckets: tuple[int, ...]
+    prefill_buckets: tuple[int, ...]
+
+
+def plan_shapes(config: SamplerConfig, replicas: int, longest: int, affordable: int) -> Shapes:
+    """For sequences of up to `longest` tokens, where memory holds about `affordable`."""
+    require(
+        not 0 < config.cache_tokens < longest,
+        f"--cache_tokens={config.cache_tokens} cannot hold one prompt and reply of {longest} tokens",
+    )
+    per_sequence = -(-longest // config.page_size)
+    wanted = config.slots * per_sequence * config.page_size
+    tokens = config.cache_tokens or max(longest, min(wanted, affordable))
+    return Shapes(
+        replicas=replicas,
+        page_size=config.page_size,
+        pages=-(-tokens // config.page_size) + 1,  # a lone sequence may copy from one more
+        pages_per_sequence=per_sequence,
+        decode_steps=config.decode_steps,
+        slot_buckets=_halvings(config.slots, smallest=8),
+        prefill_buckets=_halvings(config.prefill_tokens, smallest=32),
+    )
+
+
+def _halvings(size: int, smallest: int) -> tuple[int, ...]:
+    return (*(size >> n for n in range(_BUCKETS - 1, 0, -1) if size >> n >= smallest), size)

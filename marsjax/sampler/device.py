@@ -1,0 +1,57 @@
+"""The sampler's state on the devices. Every host must make the same calls in the same order."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from marsjax import mesh as meshes
+from marsjax.models.config import ModelConfig
+from marsjax.models.decoder import Weights
+from marsjax.sampler import programs
+from marsjax.sampler.commands import CopyCommand, DecodeCommand, PrefillCommand
+
+_CPU_CACHE_BYTES = 2**30
+_CACHE_SHARE = 0.3
+
+
+class SamplerDevice:
+    def __init__(self, setup: programs.Setup) -> None:
+        self.setup = setup
+        self._weights: Weights | None = None
+        self._cache: programs.Cache | None = None
+
+    def load(self, weights: Weights) -> None:
+        """Takes the learner's weights into the sampler's layout, and starts an empty cache."""
+        self.unload()
+        self._weights = programs.sampling_weights(self.setup, weights)
+        self._cache = programs.empty_cache(self.setup)
+
+    def unload(self) -> None:
+        """Gives the memory back, for an update."""
+        self._weights = self._cache = None
+
+    def prefill(self, command: PrefillCommand) -> None:
+        self._cache = programs.prefill(self.setup, self._weights, self._cache, self._put(command))
+
+    def copy_pages(self, command: CopyCommand) -> None:
+        self._cache = programs.copy_pages(self.setup, self._cache, self._put(command))
+
+    def decode(self, command: DecodeCommand) -> programs.Decoded:
+        self._cache, out = programs.decode(
+            self.setup, self._weights, self._cache, self._put(command)
+        )
+        return jax.device_get(out)
+
+    def _put(self, command: Any) -> Any:
+        return meshes.put_batch(command, self.setup.mesh)
+
+
+def affordable_tokens(model: ModelConfig, mesh: Mesh, dtype: DTypeLike) -> int:
+    """How many tokens a replica's cache may hold when the user gives no size."""
+    limit = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
+    budget = int(_CACHE_SHARE * limit) if limit else _CPU_CACHE_BYTES
+    per_token = 2 * model.layers * model.kv_heads * model.head_dim * jnp.dtype(dtype).itemsize
+    return budget * mesh.shape["tensor"] // per_token

@@ -1,0 +1,163 @@
+"""The sampler's jitted programs: prefill, page copies and multi-step decode."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float, Int
+
+from marsjax import mesh as meshes
+from marsjax.kernels.paged_attention import paged_attention
+from marsjax.kernels.products import product
+from marsjax.models.config import ModelConfig
+from marsjax.models.decoder import Decoder, Weights, for_inference, weight_shardings
+from marsjax.sampler.commands import CopyCommand, DecodeCommand, PrefillCommand
+from marsjax.sampler.config import Shapes
+from marsjax.sampler.draw import draw
+
+Cache = Float[Array, "replicas layers*pages page_size 2*kv_heads head_dim"]
+"""One pool for all layers, so that a scanned layer updates its own pages in place."""
+
+_BY_REPLICA = P(meshes.BATCH)
+_CACHE = P(meshes.BATCH, None, None, "tensor")
+_HEADS = P(meshes.BATCH, None, "tensor")
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """All that the programs are compiled for."""
+
+    model: ModelConfig
+    mesh: Mesh
+    dtype: Any
+    vocab_size: int
+    shapes: Shapes
+    end_tokens: frozenset[int]
+
+
+class Decoded(NamedTuple):
+    tokens: Int[Any, "replicas slots decode_steps"]
+    """-1 after a reply has ended."""
+    logprobs: Float[Any, "replicas slots decode_steps"]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def sampling_weights(setup: Setup, weights: Weights) -> Weights:
+    shardings = weight_shardings(setup.model, setup.mesh, meshes.SAMPLER_LAYOUT)
+    return jax.lax.with_sharding_constraint(for_inference(weights, setup.dtype), shardings)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def empty_cache(setup: Setup) -> Cache:
+    model, shapes = setup.model, setup.shapes
+    page = shapes.page_size, 2 * model.kv_heads, model.head_dim
+    cache = jnp.zeros((shapes.replicas, model.layers * (shapes.pages + 1), *page), setup.dtype)
+    return jax.lax.with_sharding_constraint(cache, NamedSharding(setup.mesh, _CACHE))
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def prefill(setup: Setup, weights: Weights, cache: Cache, command: PrefillCommand) -> Cache:
+    return _forward(setup, Decoder.bind(setup.model, weights), cache, command)[1]
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def copy_pages(setup: Setup, cache: Cache, command: CopyCommand) -> Cache:
+    @jax.shard_map(mesh=setup.mesh, in_specs=(_CACHE, _BY_REPLICA), out_specs=_CACHE)
+    def on_device(cache: Array, command: CopyCommand) -> Array:
+        first = jnp.arange(setup.model.layers)[:, None] * (setup.shapes.pages + 1)
+        return cache.at[0, first + command.destinations].set(cache[0, first + command.sources])
+
+    return on_device(cache, command)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def decode(
+    setup: Setup, weights: Weights, cache: Cache, command: DecodeCommand
+) -> tuple[Cache, Decoded]:
+    """Up to `decode_steps` tokens for each slot. It stops early once every reply has ended."""
+    decoder = Decoder.bind(setup.model, weights)
+    replicas, slots = command.tokens.shape
+    end_tokens = jnp.array(sorted(setup.end_tokens))
+
+    def unfinished(state: Any) -> Array:
+        step, live = state[:2]
+        return (step < setup.shapes.decode_steps) & live.any()
+
+    def one_token(state: Any) -> Any:
+        step, live, tokens, cache, out = state
+        positions = jnp.where(live, command.positions + step, 0)
+        page_table = jnp.where(live[..., None], command.page_table, 0)
+        page_index = positions[..., None] // setup.shapes.page_size
+        feed = PrefillCommand(
+            tokens=tokens,
+            positions=positions,
+            write_pages=jnp.take_along_axis(page_table, page_index, -1)[..., 0],
+            kv_lengths=positions + 1,
+            query_starts=jnp.tile(jnp.arange(slots + 1), (replicas, 1)),
+            page_table=page_table,
+        )
+        hidden, cache = _forward(setup, decoder, cache, feed)
+        logits = product("rsd,vd->rsv", hidden, decoder.unembedding(setup.dtype))
+        logits = jax.lax.with_sharding_constraint(logits, meshes.batch_sharding(setup.mesh))
+        tokens, logprobs = draw(
+            logits[..., : setup.vocab_size],
+            jax.vmap(jax.vmap(_uniforms))(command.keys, positions),
+            command.temperature,
+            command.top_p,
+            command.top_k,
+        )
+        out = Decoded(
+            out.tokens.at[..., step].set(jnp.where(live, tokens, -1)),
+            out.logprobs.at[..., step].set(logprobs),
+        )
+        live &= (step + 1 < command.budgets) & ~jnp.isin(tokens, end_tokens)
+        return step + 1, live, tokens, cache, out
+
+    shape = replicas, slots, setup.shapes.decode_steps
+    out = Decoded(jnp.full(shape, -1, jnp.int32), jnp.zeros(shape, jnp.float32))
+    start = 0, command.budgets > 0, command.tokens, cache, out
+    *_, cache, out = jax.lax.while_loop(unfinished, one_token, start)
+    return cache, jax.lax.with_sharding_constraint(out, meshes.replicated(setup.mesh))
+
+
+def _uniforms(key: Array, position: Array) -> Array:
+    key = jax.random.wrap_key_data(key, impl="threefry2x32")
+    return jax.random.uniform(jax.random.fold_in(key, position), (2,))
+
+
+def _forward(
+    setup: Setup, decoder: Decoder, cache: Cache, feed: PrefillCommand
+) -> tuple[Array, Cache]:
+    shapes = setup.shapes
+    # Small blocks follow a CPU's short contexts closely; accelerators want fewer, larger steps.
+    block_tokens = 32 if meshes.platform(setup.mesh) == "cpu" else 512
+    block_pages = min(max(1, block_tokens // shapes.page_size), shapes.pages_per_sequence)
+
+    @jax.shard_map(
+        mesh=setup.mesh,
+        in_specs=(_BY_REPLICA, _CACHE, P(), _HEADS, _HEADS, _HEADS),
+        out_specs=(_CACHE, _HEADS),
+        check_vma=False,
+    )
+    def attend(feed: Any, cache: Array, layer: Array, q: Array, k: Array, v: Array) -> Any:
+        feed = PrefillCommand(*(column[0] for column in feed))
+        first = layer * (shapes.pages + 1)
+        kv = jnp.stack([k[0], v[0]], 2).reshape(len(feed.tokens), -1, k.shape[-1])
+        cache = cache.at[0, first + feed.write_pages, feed.positions % shapes.page_size].set(kv)
+        out = paged_attention(
+            q[0], cache[0], feed.kv_lengths, first + feed.page_table, feed.query_starts, block_pages
+        )
+        return cache, out[None]
+
+    return decoder(
+        feed.tokens,
+        feed.positions,
+        functools.partial(attend, feed),
+        cache,
+        mesh=setup.mesh,
+        dtype=setup.dtype,
+    )

@@ -1,0 +1,109 @@
+"""Takes requests and gives replies, a chunk of decoding at a time."""
+
+import collections
+import copy
+from collections.abc import Callable
+
+from marsjax.records import Reply, Request, RequestKey
+from marsjax.sampler import commands
+from marsjax.sampler.device import SamplerDevice
+from marsjax.sampler.scheduler import Scheduler, Sequence
+
+
+class Sampler:
+    """It assumes that the device's cache is its own, from construction or `restart` onwards."""
+
+    def __init__(
+        self, device: SamplerDevice, detokenize: Callable[[list[int]], str], version: int = 0
+    ) -> None:
+        self.version = version
+        self.counts: collections.Counter[str] = collections.Counter()
+        self._device = device
+        self._detokenize = detokenize
+        self._scheduler = Scheduler(device.setup.shapes)
+        self._groups: dict[RequestKey, list[Sequence]] = {}
+
+    def submit(self, request: Request, partial: list[Reply] | None = None) -> None:
+        """`partial` is what `unfinished` once gave for this request; its tokens are kept."""
+        replies = partial or [Reply() for _ in range(request.n)]
+        group = [Sequence(request, member, reply) for member, reply in enumerate(replies)]
+        for sequence in group:
+            if sequence.reply.finish is None:
+                self._scheduler.add(sequence)
+        self._groups[request.key] = group
+
+    def cancel(self, key: RequestKey) -> None:
+        self._scheduler.remove(set(self._groups.pop(key, ())))
+
+    def restart(self, version: int) -> None:
+        """Unfinished replies go on under the device's present weights, with an empty cache."""
+        self.version = version
+        self._scheduler.forget_cache()
+
+    @property
+    def idle(self) -> bool:
+        return not self._groups
+
+    def begun(self) -> dict[RequestKey, int]:
+        """The unfinished requests that have any tokens, each with its oldest token's version."""
+        return {
+            key: min(versions)
+            for key, group in self._groups.items()
+            if (versions := [s.reply.versions[0] for s in group if s.reply.tokens])
+        }
+
+    def unfinished(self) -> dict[RequestKey, list[Reply]]:
+        return {key: [copy.deepcopy(s.reply) for s in group] for key, group in self._groups.items()}
+
+    def step(self, start_new: bool = True) -> list[tuple[RequestKey, list[Reply]]]:
+        """Decodes one chunk, and returns the requests whose last reply ended in it."""
+        shapes, evictions = self._scheduler.shapes, self._scheduler.evictions
+        plans = self._scheduler.plan(None if start_new else self.begun())
+        self.counts["evictions"] += self._scheduler.evictions - evictions
+        if not any(plan.decodes for plan in plans):
+            return []
+        for command in commands.prefill_commands(plans, shapes):
+            self._device.prefill(command)
+            self.counts["prefilled_tokens"] += int(command.query_starts[:, -1].sum())
+        if any(plan.copies for plan in plans):
+            self._device.copy_pages(commands.copy_command(plans, shapes))
+        tokens, logprobs = self._device.decode(commands.decode_command(plans, shapes))
+        self.counts["decode_steps"] += int((tokens >= 0).any((0, 1)).sum())
+
+        ended = set()
+        for replica, plan in enumerate(plans):
+            for slot, sequence in enumerate(plan.decodes):
+                new = tokens[replica, slot] >= 0
+                self._extend(
+                    sequence, tokens[replica, slot, new].tolist(), logprobs[replica, slot].tolist()
+                )
+                if sequence.reply.finish:
+                    ended.add(sequence)
+        self._scheduler.remove(ended)
+        keys = sorted({sequence.request.key for sequence in ended})
+        done = [key for key in keys if all(s.reply.finish for s in self._groups[key])]
+        return [(key, [s.reply for s in self._groups.pop(key)]) for key in done]
+
+    def _extend(self, sequence: Sequence, tokens: list[int], logprobs: list[float]) -> None:
+        reply = sequence.reply
+        for token, logprob in zip(tokens, logprobs, strict=False):
+            reply.tokens.append(token)
+            reply.logprobs.append(logprob)
+            reply.versions.append(self.version)
+            self.counts["decoded_tokens"] += 1
+            if token in self._device.setup.end_tokens:
+                reply.finish = "end"
+            elif self._reached_stop(reply, sequence.request.stop):
+                reply.finish = "stop"
+            elif not sequence.budget:
+                reply.finish = "length"
+            if reply.finish:
+                return
+
+    def _reached_stop(self, reply: Reply, stops: tuple[str, ...]) -> bool:
+        if not stops:
+            return False
+        # A token holds at least a byte; one more, as a tokenizer may drop the first one's space.
+        window = max(len(stop.encode()) for stop in stops) + 1
+        tail = self._detokenize(reply.tokens[-window:])
+        return any(stop in tail for stop in stops)

@@ -1,0 +1,1 @@
+"""The built-in systems, written on the public interface. No JAX."""

@@ -1,0 +1,45 @@
+"""`--system=single`: plain GRPO, with one role and one turn."""
+
+import asyncio
+import dataclasses
+
+from marsjax.options import option
+from marsjax.records import Task
+from marsjax.rollout.context import Context
+from marsjax.rollout.groups import Group
+from marsjax.rollout.system import System
+from marsjax.rollout.turns import Role, Turn
+from marsjax.systems.prompts import PROMPTS
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Single(System):
+    solver: Role = Role("solver")
+    group_size: int = option(8, "Replies to each prompt.", minimum=2)
+    prompts: str = option(
+        "full", "brief suits very small models on arithmetic.", choices=tuple(PROMPTS)
+    )
+
+    async def rollout(self, ctx: Context, task: Task) -> None:
+        turns = await self._solve(ctx, task.question, self.group_size)
+        rewards = await asyncio.gather(*(ctx.grade(self.grader, turn, task) for turn in turns))
+        ctx.emit(Group.score(turns, rewards))
+
+    async def answer(self, ctx: Context, question: str) -> str:
+        [turn] = await self._solve(ctx, question)
+        return "" if turn.truncated else turn.text
+
+    async def evaluate(self, ctx: Context, task: Task) -> dict[str, float | None]:
+        _, scores = await self._score_solver(ctx, task)
+        return {"accuracy": scores["accuracy/solver"], **scores}
+
+    async def _solve(self, ctx: Context, question: str, n: int = 1) -> list[Turn]:
+        return await ctx.generate(self.solver, PROMPTS[self.prompts].solve(problem=question), n=n)
+
+    async def _score_solver(self, ctx: Context, task: Task) -> tuple[Turn, dict[str, float | None]]:
+        [turn] = await self._solve(ctx, task.question)
+        return turn, {
+            "accuracy/solver": await ctx.grade(self.grader, turn, task),
+            "truncated/solver": turn.truncated,
+            "length/solver": len(turn.tokens),
+        }
