@@ -1,20 +1,20 @@
 """What must be settled before JAX looks for devices."""
 
 import glob
+import importlib.util
 import os
+
+_TPU_FILES = ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*")
+_GPU_FILES = ("/dev/nvidia*", "/dev/dxg", "/dev/kfd")
 
 
 def prepare() -> None:
-    # With libtpu installed and no TPU attached, it would ask the cloud's metadata server for one.
-    if not (glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*")):
+    # With no TPU attached, libtpu would ask the cloud's metadata server about one.
+    if importlib.util.find_spec("libtpu") and not any(map(glob.glob, _TPU_FILES)):
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
         os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
         os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
-        if (
-            not glob.glob("/dev/nvidia*")
-            and not os.path.exists("/dev/dxg")
-            and not os.path.exists("/dev/kfd")
-        ):
+        if not any(map(glob.glob, _GPU_FILES)):
             os.environ.setdefault("JAX_PLATFORMS", "cpu")
     # transformers warns that torch is missing, which marsjax does not need.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

@@ -61,7 +61,7 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
     require(heads % kv_heads == 0, f"{kv_heads} key-value heads do not divide {heads} heads")
     require(
         not _uses_sliding_window(raw, layers),
-        f"sliding_window={raw.get('sliding_window')} is in use, and only full attention is supported",
+        f"sliding_window={raw.get('sliding_window')} is in use; only full attention is supported",
     )
     attention_bias = family != "qwen2" and bool(raw.get("attention_bias"))
     return ModelConfig(

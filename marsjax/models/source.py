@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from tqdm import tqdm
 
 from marsjax.errors import MarsjaxError, first_line, require
 from marsjax.models.config import ModelConfig, parse_config
@@ -47,6 +48,14 @@ def open_model(name: str) -> Model:
     return Model(config, files, tokenizer, end_tokens)
 
 
+class _Progress(tqdm):
+    """Shown only on a terminal, and only for a download that takes a while."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs.pop("name", None)
+        super().__init__(*args, **kwargs | {"disable": None, "leave": False, "delay": 1})
+
+
 def _find(name: str, patterns: list[str]) -> Path:
     if (folder := Path(name).expanduser()).is_dir():
         return folder
@@ -56,7 +65,9 @@ def _find(name: str, patterns: list[str]) -> Path:
     require(not name.startswith((".", "/", "~")) and name.count("/") <= 1, "no such folder")
     try:
         return Path(
-            huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")
+            huggingface_hub.snapshot_download(
+                name, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=_Progress
+            )
         )
     except Exception as error:  # the hub's, its HTTP client's and the disk's share no base
         raise MarsjaxError(

@@ -65,7 +65,8 @@ def _write_tokenizer(folder: Path) -> None:
 
 def _write_weights(folder: Path) -> None:
     config, rng = parse_config(_CONFIG), np.random.default_rng(0)
-    names, tensors = hub_names(config), {}
+    names = hub_names(config)
+    tensors: dict[str, np.ndarray] = {}
     for name, shape in weight_shapes(config).items():
         weight = rng.normal(1 if name.endswith(".scale") else 0, 0.05, shape).astype(np.float32)
         stored = names[name]

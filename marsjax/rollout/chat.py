@@ -1,7 +1,7 @@
 """Messages to token ids, and sampled ids to text, through the model's own chat template."""
 
+import datetime
 import itertools
-import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -14,6 +14,8 @@ from marsjax.rollout.turns import Message, Turn
 _THINK, _END_THINK = "<think>", "</think>"
 _SPEAKERS = ("system", "user", "assistant", "tool")
 _QUESTION = {"role": "user", "content": "?"}
+# Some templates print the date, and a prompt that changed overnight could not be resumed.
+_TODAY = datetime.date(2025, 1, 1)
 
 
 class Chat:
@@ -37,8 +39,8 @@ class Chat:
         self._think_ids = {tag: added[tag][0] for tag in (_THINK, _END_THINK) if tag in added}
         # Sentencepiece puts a space before a text; a piece of one is encoded behind an anchor.
         self._anchor = "\n" if self.decode(self._ids("\n") + self._ids("a")) == "\n a" else ""
-        with_opener, without = self._render([_QUESTION]), self._render([_QUESTION], opener=False)
-        self._opener = with_opener[len(os.path.commonprefix([with_opener, without])) :]
+        without_opener = self._render([_QUESTION], opener=False)
+        self._opener = self._render([_QUESTION]).removeprefix(without_opener)
 
     def encode(self, messages: Sequence[Message], opening: str = "") -> tuple[int, ...]:
         """The prompt for the next reply. `opening` is the system's own markup, not escaped."""
@@ -99,7 +101,10 @@ class Chat:
     def _render(self, messages: Sequence[Mapping[str, str]], opener: bool = True) -> str:
         try:
             return self._tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=opener
+                list(messages),
+                tokenize=False,
+                add_generation_prompt=opener,
+                strftime_now=_TODAY.strftime,
             )
         except jinja2.TemplateError as error:
             raise MarsjaxError(f"the model's chat template failed: {first_line(error)}") from error

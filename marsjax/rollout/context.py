@@ -13,7 +13,7 @@ from marsjax.records import Reply, Request, Task
 from marsjax.rollout.chat import Chat
 from marsjax.rollout.episode import Call, Episode
 from marsjax.rollout.groups import Group
-from marsjax.rollout.turns import Message, Role, Turn
+from marsjax.rollout.turns import Message, Role, Turn, conversation
 
 Grader = Callable[[str, tuple[str, ...]], float]
 """(a reply's text, the accepted answers) -> a reward; True is 1 and False is 0."""
@@ -65,7 +65,7 @@ class Context:
         if len(prompt) > role.max_prompt_tokens:
             self._episode.counts[f"prompts_too_long/{role.name}"] += 1
             raise PromptTooLong(
-                f"a {role.name} prompt has {len(prompt)} tokens; the limit is {role.max_prompt_tokens}"
+                f"a {role.name} prompt of {len(prompt)} tokens is over {role.max_prompt_tokens}"
             )
         number = self._episode.next_number
         settings: dict[str, Any] = {
@@ -84,6 +84,7 @@ class Context:
             reply = Reply(**saved)
             thinking, text = self._stage.chat.read(reply.tokens, opening)
             turns.append(Turn(text, thinking, request, reply, member, history, parent))
+        self._episode.unemitted[number] = min(turn._reply.versions[0] for turn in turns)
         return turns
 
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -117,6 +118,9 @@ class Context:
         if not isinstance(group, Group):
             raise TypeError(f"emit takes a Group, from Group.score; got {type(group).__name__}")
         self._episode.groups.append(group)
+        for turn in group.turns:
+            for each in conversation(turn):
+                self._episode.unemitted.pop(each._request.key[1], None)
 
     def rng(self) -> np.random.Generator:
         """This task's generator. A system that draws from any other cannot be resumed."""

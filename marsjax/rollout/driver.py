@@ -59,6 +59,11 @@ class Driver:
     def open_tasks(self) -> int:
         return len(self._episodes)
 
+    def oldest_version(self) -> int | None:
+        """Of all the tokens that open tasks have sampled, or are sampling, and not yet emitted."""
+        held = (v for episode in self._episodes.values() for v in episode.unemitted.values())
+        return min((*held, *self._sampler.begun().values()), default=None)
+
     def admit(
         self,
         serial: int,

@@ -45,6 +45,8 @@ class Episode:
         self.groups: list[Group] = []
         self.counts: collections.Counter[str] = collections.Counter()
         self.waits: dict[int, Wait] = {}
+        self.unemitted: dict[int, int] = {}
+        """For each answered request that is in no group yet, its oldest token's version."""
         self.next_number = 0
         self._loop = EventLoop()
 
@@ -58,7 +60,7 @@ class Episode:
             require(
                 asked == entry["request"],
                 f"cannot resume task {self.serial}: its request {entry['number']} was "
-                f"{entry['request']}, and is now {asked}; the system, its flags or the data changed",
+                f"{entry['request']}, and is now {asked}; the system or its flags have changed",
             )
             self.deliver(entry["number"], entry["result"])
 

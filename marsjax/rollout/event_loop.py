@@ -5,7 +5,7 @@ import collections
 import contextvars
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from marsjax.errors import MarsjaxError
 
@@ -15,30 +15,21 @@ OUTSIDE_WAIT = (
 )
 
 
-class _Refusing(asyncio.AbstractEventLoop):
-    """Every method that `EventLoop` does not define is an error that points to `ctx.call`."""
+class EventLoop:
+    """It has what tasks and futures need of a loop. The rest is an error that says what to do."""
 
-
-def _refuse(*args: Any, **kwargs: Any) -> Any:
-    raise MarsjaxError(OUTSIDE_WAIT)
-
-
-for _name in vars(asyncio.AbstractEventLoop):
-    if not _name.startswith("_"):
-        setattr(_Refusing, _name, _refuse)
-_Refusing.__abstractmethods__ = frozenset()
-
-
-class EventLoop(_Refusing):
     def __init__(self) -> None:
-        self._ready: collections.deque[tuple[asyncio.Handle, Callable[[], Any]]] = (
-            collections.deque()
-        )
+        self._ready = collections.deque[tuple[asyncio.Handle, Callable[[], Any]]]()
         self._tasks: list[asyncio.Task[Any]] = []
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise MarsjaxError(OUTSIDE_WAIT)
 
     def run_until_blocked(self) -> None:
         outer = asyncio.events._get_running_loop()  # a notebook has its own
-        asyncio.events._set_running_loop(self)
+        asyncio.events._set_running_loop(self._as_loop)
         try:
             while self._ready:
                 handle, run = self._ready.popleft()
@@ -53,17 +44,17 @@ class EventLoop(_Refusing):
             task.cancel()
         self.run_until_blocked()
 
-    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
+    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:
         context = contextvars.copy_context() if context is None else context
-        handle = asyncio.Handle(callback, args, self, context)
+        handle = asyncio.Handle(callback, args, self._as_loop, context)
         self._ready.append((handle, lambda: context.run(callback, *args)))
         return handle
 
     def create_future(self) -> asyncio.Future[Any]:
-        return asyncio.Future(loop=self)
+        return asyncio.Future(loop=self._as_loop)
 
     def create_task(self, coro: Any, **kwargs: Any) -> asyncio.Task[Any]:
-        self._tasks.append(asyncio.Task(coro, loop=self, **kwargs))
+        self._tasks.append(asyncio.Task(coro, loop=self._as_loop, **kwargs))
         return self._tasks[-1]
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
@@ -77,3 +68,7 @@ class EventLoop(_Refusing):
 
     def is_running(self) -> bool:
         return True
+
+    @property
+    def _as_loop(self) -> asyncio.AbstractEventLoop:
+        return cast(asyncio.AbstractEventLoop, self)

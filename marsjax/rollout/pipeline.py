@@ -66,8 +66,7 @@ class Pipeline:
         steps_before = sampler.counts["decode_steps"]
         while not self._due(sampler.counts["decode_steps"] - steps_before):
             self._admit()
-            enough = self._ready >= config.groups_per_update
-            self._tick(start_new=config.synchronous or self._interrupts or not enough)
+            self._tick(start_new=not self._draining)
             progress(self._ready)
 
         self._queue.sort(key=lambda group: group.oldest_version)
@@ -104,21 +103,29 @@ class Pipeline:
     def _interrupts(self) -> bool:
         return self._config.segment_tokens > 0 and self._config.max_staleness > 0
 
+    @property
+    def _waiting_on_old_tokens(self) -> bool:
+        """An update waits for tokens that it would make too stale, rather than waste them."""
+        oldest = self._driver.oldest_version()
+        return oldest is not None and self._sampler.version - oldest >= self._config.max_staleness
+
+    @property
+    def _draining(self) -> bool:
+        """Whether an update waits only for the replies under way, which it may not interrupt."""
+        return (
+            not (self._config.synchronous or self._interrupts or self._waiting_on_old_tokens)
+            and self._ready >= self._config.groups_per_update
+        )
+
     def _due(self, decode_steps: int) -> bool:
         config = self._config
         if config.synchronous:
             return self._ready > 0 and not self._driver.open_tasks
-        if self._ready < config.groups_per_update:
+        if self._ready < config.groups_per_update or self._waiting_on_old_tokens:
             return False
-        if not (begun := self._sampler.begun()):
-            return True
         # An update empties the cache, so it waits for a segment, unless the cache is empty anyway.
-        # It also waits for any reply that it would make too stale, rather than waste that reply.
-        return (
-            self._interrupts
-            and (decode_steps == 0 or decode_steps >= config.segment_tokens)
-            and self._sampler.version - min(begun.values()) < config.max_staleness
-        )
+        segment_passed = decode_steps == 0 or decode_steps >= config.segment_tokens
+        return not self._sampler.begun() or (self._interrupts and segment_passed)
 
     def _admit(self) -> None:
         config = self._config

@@ -36,7 +36,10 @@ class Checkpoints:
             ) from error
 
     def restore(self, step: int, like: TrainState) -> tuple[TrainState, dict[str, Any]]:
-        """Into the shapes and shardings of `like`, whatever mesh saved it. Every leaf must match."""
+        """Into the shapes and shardings of `like`, whatever mesh saved it; every leaf must match.
+
+        `like` is deleted first, since the devices need not have room for two states.
+        """
         host = self._restore(step, "host", ocp.args.JsonRestore())
         require(
             host.get("format_version") == FORMAT_VERSION,
@@ -44,6 +47,7 @@ class Checkpoints:
             f"and this marsjax reads format {FORMAT_VERSION}; upgrade it",
         )
         target = jax.tree.map(ocp.utils.to_shape_dtype_struct, like._asdict())
+        jax.tree.map(lambda array: array.delete(), like)
         return TrainState(**self._restore(step, "state", ocp.args.StandardRestore(target))), host
 
     def close(self) -> None:

@@ -57,10 +57,14 @@ class TrainConfig:
     def __post_init__(self) -> None:
         for name in ("model", "train_data"):
             require(getattr(self.run, name), f"--{name} is needed; try --flagfile=quickstart")
-        roles = [role.name for role in roles_of(self.system)]
+        roles = self.role_names
         require(roles, f"--system={self.run.system} has no Role among its fields")
         for name in self.pipeline.train_roles:
             require(name in roles, f"--train_roles: {name!r} is not one of {', '.join(roles)}")
+
+    @property
+    def role_names(self) -> list[str]:
+        return [role.name for role in roles_of(self.system)]
 
     @property
     def longest(self) -> int:

@@ -1,6 +1,6 @@
 """The lines that a run prints."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tqdm import tqdm
@@ -13,10 +13,8 @@ def say(line: str) -> None:
         print(line, flush=True)
 
 
-def update_line(row: Mapping[str, Any], steps: int) -> str:
-    rewards = [
-        f"{k.removeprefix('reward/')} {v:.2f}" for k, v in row.items() if k.startswith("reward/")
-    ]
+def update_line(row: Mapping[str, Any], steps: int, roles: Sequence[str]) -> str:
+    rewards = [f"{role} {row[name]:.2f}" for role in roles if (name := f"reward/{role}") in row]
     gap = "-" if row["logprob_gap"] is None else f"{row['logprob_gap']:.0e}"
     parts = [
         f"step {row['step']:>{len(str(steps))}}/{steps}",

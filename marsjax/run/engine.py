@@ -33,6 +33,8 @@ class Blueprint:
 
     @classmethod
     def of(cls, config: TrainConfig, model: Model, devices: Sequence[jax.Device]) -> "Blueprint":
+        hosts = len({device.process_index for device in devices})
+        require(hosts == 1, f"the devices are on {hosts} hosts, and marsjax trains on one")
         shape = meshes.parse_mesh(config.run.mesh, len(devices), model.config.axis_sizes)
         mesh = meshes.make_mesh(shape, devices)
         default = "float32" if meshes.platform(mesh) == "cpu" else "bfloat16"

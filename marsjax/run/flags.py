@@ -62,17 +62,13 @@ class Flags:
             require(name not in self._values, f"the system's field {name!r} is already a flag")
             bounds = field.metadata.get("choices")
             help = field.metadata.get("help", name) + (f" ({', '.join(bounds)})" if bounds else "")
-            options = {"flag_values": self._values, "module_name": part}
+            where: dict[str, Any] = {"flag_values": self._values, "module_name": part}
             if kind is bool:
-                flags.DEFINE_boolean(name, default, help, **options)
+                flags.DEFINE_boolean(name, default, help, **where)
             else:
+                typed = imports.name_of(default) if callable(default) else default
                 flags.DEFINE(
-                    _parser(name, kind),
-                    name,
-                    _default(default),
-                    help,
-                    **options,
-                    serializer=_Serializer(),
+                    _parser(name, kind), name, typed, help, serializer=_Serializer(), **where
                 )
 
     def _build(self, owner: Any, prefix: str) -> Any:
@@ -84,7 +80,7 @@ class Flags:
             elif (flag := self._values[name]).value == flag.default:
                 values[field.name] = default
             elif _is_function(kind):
-                values[field.name] = imports.find_object(flag.value)
+                values[field.name] = imports.find_object(str(flag.value))
                 require(callable(values[field.name]), f"--{name}={flag.value} is not a function")
             else:
                 values[field.name] = flag.value
@@ -116,10 +112,6 @@ def _fields(owner: Any) -> list[tuple[dataclasses.Field[Any], Any, Any]]:
 
 def _is_function(kind: Any) -> bool:
     return (typing.get_origin(kind) or kind) is collections.abc.Callable
-
-
-def _default(value: Any) -> Any:
-    return imports.name_of(value) if callable(value) else value
 
 
 def _parser(name: str, kind: Any) -> Any:

@@ -19,8 +19,15 @@ class RunFolder:
     def __init__(self, path: str, identity: Mapping[str, Any]) -> None:
         """Opens a folder, and refuses another run's. `identity` is what a resumed run must keep."""
         self.path = epath.Path(path if "://" in path else os.path.abspath(os.path.expanduser(path)))
-        self._manifest = {"format_version": FORMAT_VERSION, "identity": dict(identity)}
+        self._manifest: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "identity": dict(identity),
+        }
         self._logs = {name: self._read(name) for name in _LOGS}
+        self._check()
+        self._write_rows(_MANIFEST, [self._manifest])
+
+    def _check(self) -> None:
         if not (saved := self._read(_MANIFEST)):
             ours = (*_LOGS, "flags.txt", "checkpoints", "rollouts")
             require(
@@ -35,13 +42,12 @@ class RunFolder:
         )
         for name, value in saved[0]["identity"].items() if any(self._logs.values()) else ():
             require(
-                identity.get(name) == value,
+                self._manifest["identity"].get(name) == value,
                 f"{self.path} holds a run with a different --{name}; choose another --run_dir",
             )
 
     def begin(self, flags: Mapping[str, str], step: int) -> None:
         """Starts or resumes at `step`. What was logged after it will be played again."""
-        self._write_rows(_MANIFEST, [self._manifest])
         self._write("flags.txt", "".join(f"--{name}={text}\n" for name, text in flags.items()))
         for name, rows in self._logs.items():
             rows[:] = [row for row in rows if row["step"] <= step]

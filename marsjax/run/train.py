@@ -26,6 +26,7 @@ from marsjax.run.checkpoints import Checkpoints
 from marsjax.run.engine import Blueprint, Engine
 from marsjax.run.flags import Flags
 from marsjax.run.folder import RunFolder
+from marsjax.sampler.sampler import Sampler
 
 _FREE_TO_CHANGE = ("steps", "checkpoint_every", "keep_checkpoints", "patience", "mesh")
 
@@ -36,11 +37,11 @@ def main(arguments: Sequence[str]) -> None:
         print(flags.help())
         return
     logging.set_verbosity(logging.ERROR)  # Orbax narrates every save
-    Training(flags).run()
+    Training(flags, jax.devices()).run()
 
 
 class Training:
-    def __init__(self, flags: Flags) -> None:
+    def __init__(self, flags: Flags, devices: Sequence[jax.Device]) -> None:
         """Finds every fault in the flags, data, model, mesh and folder before any compilation."""
         self.config = config = flags.config()
         run, evaluation = config.run, config.evaluation
@@ -50,7 +51,7 @@ class Training:
         self._held_out = held_out[: evaluation.eval_tasks or None]
         model = open_model(run.model)
         self._stage = Stage(Chat(model.tokenizer, model.end_tokens), str(run.seed), config.longest)
-        blueprint = Blueprint.of(config, model, jax.devices())
+        blueprint = Blueprint.of(config, model, devices)
         identity = {
             "system": run.system.rpartition(":")[2],
             "model": model.files.digest(),
@@ -79,36 +80,34 @@ class Training:
             self._evaluate_if_due(step)
 
             while step < run.steps:
-                started, counts = time.monotonic(), sampler.counts.copy()
-                wanted = None if config.pipeline.synchronous else config.pipeline.groups_per_update
-                with tqdm(
-                    total=wanted, desc="playing", unit="group", leave=False, disable=None
-                ) as bar:
-                    batch, row = pipeline.next_batch(lambda ready: bar.update(ready - bar.n))  # noqa: B023
-                played = time.monotonic()
-                groups = [group.samples for group in batch if group.samples]
-                metrics = engine.update(groups, step, config.optimizer.rate_at(step, run.steps))
+                self._play_and_update(pipeline, sampler, step)
                 step += 1
                 sampler.restart(version=step)
-
-                row = {
-                    "step": step,
-                    **metrics,
-                    "groups": len(groups),
-                    **row,
-                    **sampler.counts - counts,
-                }
-                row["seconds/rollout"], row["seconds/update"] = (
-                    played - started,
-                    time.monotonic() - played,
-                )
-                self.folder.write_rollouts(step, [group.record for group in batch])
-                self.folder.append("metrics.jsonl", row)
-                display.say(display.update_line(row, run.steps))
                 self._stop_if_diverged()
                 if step == run.steps or _every(run.checkpoint_every, step):
                     checkpoints.save(step, engine.learning.state, {"pipeline": pipeline.snapshot()})
                 self._evaluate_if_due(step)
+
+    def _play_and_update(self, pipeline: Pipeline, sampler: Sampler, step: int) -> None:
+        config, started, counts = self.config, time.monotonic(), sampler.counts.copy()
+        wanted = None if config.pipeline.synchronous else config.pipeline.groups_per_update
+        with tqdm(total=wanted, desc="playing", unit="group", leave=False, disable=None) as bar:
+            batch, rollout_metrics = pipeline.next_batch(lambda ready: bar.update(ready - bar.n))
+        played = time.monotonic()
+        groups = [group.samples for group in batch if group.samples]
+        rate = config.optimizer.rate_at(step, config.run.steps)
+        row = {
+            "step": step + 1,
+            **self.engine.update(groups, step, rate),
+            "groups": len(groups),
+            **rollout_metrics,
+            **sampler.counts - counts,
+            "seconds/rollout": played - started,
+            "seconds/update": time.monotonic() - played,
+        }
+        self.folder.write_rollouts(step + 1, [group.record for group in batch])
+        self.folder.append("metrics.jsonl", row)
+        display.say(display.update_line(row, config.run.steps, config.role_names))
 
     def _evaluate_if_due(self, step: int) -> None:
         """Only between updates, when the cache is empty and so free for another sampler."""

@@ -37,7 +37,7 @@ def plan_shapes(config: SamplerConfig, replicas: int, longest: int, affordable: 
     """For sequences of up to `longest` tokens, where memory holds about `affordable`."""
     require(
         not 0 < config.cache_tokens < longest,
-        f"--cache_tokens={config.cache_tokens} cannot hold one prompt and reply of {longest} tokens",
+        f"--cache_tokens={config.cache_tokens} cannot hold a prompt and reply of {longest} tokens",
     )
     per_sequence = -(-longest // config.page_size)
     wanted = config.slots * per_sequence * config.page_size

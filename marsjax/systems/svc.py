@@ -123,7 +123,7 @@ class SolverVerifierCorrector(Single):
     async def _refine(
         self, ctx: Context, question: str, solution: Turn
     ) -> tuple[Turn, list[tuple[Turn, bool | None]]]:
-        """The inference loop: its choice of solution, and each solution checked with its verdict."""
+        """The inference loop: its chosen solution, and each one checked with its verdict."""
         for _ in range(self.solve_tries - 1):
             if _whole(solution):
                 break
