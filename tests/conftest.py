@@ -1,0 +1,49 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Before JAX is imported: libtpu must never look for the cloud's metadata server.
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    TPU_SKIP_MDS_QUERY="1",
+    TPU_WORKER_HOSTNAMES="localhost",
+    TPU_ACCELERATOR_TYPE="v5litepod-4",
+)
+
+import jax
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+
+def _unavailable(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    path = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not path.is_dir():
+        _unavailable("the public data files are not in ../shared/data")
+    return path
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    from marsjax import MarsjaxError
+    from marsjax.models.source import open_model
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        open_model(name)
+    except MarsjaxError as error:
+        if "download failed" not in str(error):
+            raise
+        _unavailable(str(error))
+    return name
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_compilation_for_equal_programs(tmp_path_factory):
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)

@@ -1,0 +1,46 @@
+"""The real TPU compiler accepts the fused loss. Nothing here runs on a TPU."""
+
+import json
+import platform
+import sys
+
+import pytest
+
+from tests.support.commands import run_script
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.tpu_compiler,
+    pytest.mark.skipif(
+        (sys.platform, platform.machine()) != ("linux", "x86_64"),
+        reason="libtpu is built for x86-64 Linux only",
+    ),
+]
+
+
+def compile_loss(*flags):
+    result = run_script("benchmarks/loss.py", "--no-plain", *flags, timeout=600)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def test_full_size_on_every_generation():
+    results = compile_loss()
+    assert {chip: row["cores"] for chip, row in results.items()} == {
+        "v4": 2,
+        "v5e": 1,
+        "v5p": 2,
+        "v6e": 1,
+    }
+    for row in results.values():
+        assert row["kernels"] == 2
+        assert row["temporaries_gib"] + row["outputs_gib"] <= 3.5
+        assert row["products"] == 4
+
+
+def test_ragged_float32_and_sharded():
+    flags = "--tokens=300", "--hidden=576", "--vocab=49154", "--dtype=float32", "--sharded"
+    assert [row["kernels"] for row in compile_loss(*flags, "--chips", "v4", "v6e").values()] == [
+        2,
+        2,
+    ]

@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+
+from marsjax.learner.packing import pack
+from tests.support.samples import random_groups, sample
+
+
+def test_a_row_worked_by_hand():
+    samples = [
+        sample([7, 8], [3, 4, 0], 1.0),
+        sample([7, 8], [3, 5, 0], -1.0),
+        sample([9], [0], 2.0),
+    ]
+    [(batch, _, used)] = pack(samples, [0.1, 0.2, 0.3], [8, 16], rows=1)
+    assert used == 6
+    assert batch.tokens.tolist() == [[7, 8, 3, 4, 5, 9, 0, 0]]
+    assert batch.positions.tolist() == [[0, 1, 2, 3, 3, 0, 0, 0]]
+    assert batch.subtree_end.tolist() == [[5, 5, 5, 4, 5, 6, 7, 8]]
+    assert batch.predictor.tolist() == [[1, 2, 3, 1, 2, 4, 5, 0]]
+    assert batch.predicted.tolist() == [[3, 4, 0, 3, 5, 0, 0, 0]]
+    # The end token is 0, as padding is, and is trained all the same.
+    np.testing.assert_allclose(batch.targets.weight, [[0.1] * 3 + [0.2] * 3 + [0.3, 0]])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_trained_token_appears_once_and_sees_exactly_its_own_context(seed):
+    samples = [each for group in random_groups(seed, count=12) for each in group]
+    rows, seen = 1 + seed % 3, []
+    for batch, places, _ in pack(samples, [1.0] * len(samples), [48, 96], rows):
+        assert batch.tokens.shape in ((rows, 48), (rows, 96))
+        assert batch.targets.weight.sum() == sum(len(each.sampled) for each, _ in places)
+        for each, (row, slots) in places:
+            seen.append(each)
+            assert batch.predicted[row, slots].tolist() == each.tokens[each.sampled].tolist()
+            for at, position in zip(batch.predictor[row, slots], each.sampled, strict=True):
+                visible = np.flatnonzero(batch.subtree_end[row, : at + 1] > at)
+                assert batch.tokens[row, visible].tolist() == each.tokens[:position].tolist()
+                assert batch.positions[row, visible].tolist() == list(range(position))
+    assert sorted(map(id, seen)) == sorted(map(id, samples))
+
+
+def test_prompts_are_laid_down_once_and_so_is_a_prefix_that_groups_share():
+    examples = [5] * 100
+    samples = [
+        sample([*examples, group], [member, 0]) for group in (1, 2, 3) for member in range(8)
+    ]
+    [(_, _, used)] = pack(samples, [1.0] * 24, [128], rows=1)
+    assert used == 100 + 3 + 24
+
+
+def test_few_samples_spread_over_the_shards_in_short_rows():
+    samples = [sample([first] * 20, [0]) for first in range(4)]
+    [(batch, _, _)] = pack(samples, [1.0] * 4, [32, 128], rows=4)
+    assert batch.tokens.shape == (4, 32) and batch.targets.weight.sum(1).tolist() == [1] * 4

@@ -1,0 +1,134 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from marsjax import MarsjaxError
+from marsjax.models.config import parse_config
+from marsjax.models.decoder import weight_shapes
+from marsjax.models.source import open_model
+from marsjax.models.tiny import tiny_model_folder
+from tests.support.models import EIGHT, assert_trees_close, load, mesh_of, tiny
+
+BASE = json.loads((tiny_model_folder() / "config.json").read_text())
+NORM = "model.layers.1.input_layernorm.weight"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(tiny_model_folder(), tmp_path / "model")
+
+
+def edit(folder, tensors=lambda stored: {}, **config):
+    (folder / "config.json").write_text(json.dumps(BASE | config))
+    stored = safetensors.numpy.load_file(folder / "model.safetensors")
+    kept = {name: x for name, x in (stored | tensors(stored)).items() if x is not None}
+    safetensors.numpy.save_file(kept, folder / "model.safetensors")
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_theta": 5e5, "rope_scaling": None},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}},
+        {"rope_theta": 5e5, "rope_scaling": {"type": "default"}},
+    ],
+)
+def test_both_spellings_of_rope_are_read(rope):
+    assert parse_config(BASE | rope).rope_theta == 5e5
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling of type 'dynamic'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_parameters of type 'longrope'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, "window=8"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_window"),
+        ({"model_type": "gpt2"}, "'gpt2' is not one of"),
+        ({"hidden_act": "gelu"}, "'gelu'"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"hidden_size": "32"}, "positive integer hidden_size"),
+    ],
+)
+def test_unsupported_settings_are_refused_by_name(settings, cause):
+    with pytest.raises(MarsjaxError, match=cause):
+        parse_config(BASE | settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        ("Qwen2.5-7B-Instruct", 7_615_616_512),
+        ("Qwen3-8B", 8_190_735_360),
+        ("Qwen3-0.6B", 596_049_920),
+    ],
+)
+def test_published_configs_give_the_published_sizes(shared_data, name, parameters):
+    # Qwen2.5's names a sliding window that it does not use.
+    config = parse_config(json.loads((shared_data / f"models/{name}.config.json").read_text()))
+    assert sum(np.prod(shape) for shape in weight_shapes(config).values()) == parameters
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({NORM: None}, f"1 missing tensor.*{NORM}"),
+        ({"lm_head.weight": None}, "missing tensor.*lm_head"),
+        ({"model.adapter": np.zeros(1, "f")}, "1 extra tensor.*model.adapter"),
+        ({NORM: np.zeros(31, "f")}, r"has shape \(31,\), and config.json implies \(32,\)"),
+        ({NORM: np.zeros(32, "i1")}, "unsupported dtype I8"),
+    ],
+)
+def test_wrong_tensors_are_named(folder, changes, cause):
+    with pytest.raises(MarsjaxError, match=cause):
+        open_model(edit(folder, lambda stored: changes))
+
+
+def test_tied_means_one_parameter(folder):
+    with pytest.raises(MarsjaxError, match="differs from the embedding"):
+        open_model(edit(folder, tie_word_embeddings=True))
+    twice = edit(
+        folder,
+        lambda s: {"lm_head.weight": s["model.embed_tokens.weight"]},
+        tie_word_embeddings=True,
+    )
+    assert load(tiny(), mesh_of()).keys() - load(open_model(twice), mesh_of()).keys() == {"head"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("config.json", None, "cannot read config.json"),
+        ("config.json", "{", "cannot read config.json"),
+        ("model.safetensors", None, "no model.safetensors"),
+        ("model.safetensors", "version https://git-lfs", "cannot read model.safetensors"),
+        ("model.safetensors.index.json", '{"weight_map": {"a": "gone"}}', "cannot read gone"),
+        ("tokenizer.json", None, "no tokenizer.json"),
+        ("tokenizer.json", "{}", "cannot load the tokenizer"),
+        (
+            "tokenizer_config.json",
+            '{"tokenizer_class": "PreTrainedTokenizerFast"}',
+            "no chat template",
+        ),
+    ],
+)
+def test_damaged_folders(folder, name, content, cause):
+    (folder / name).unlink() if content is None else (folder / name).write_text(content)
+    with pytest.raises(MarsjaxError, match=cause):
+        open_model(str(folder))
+
+
+def test_every_declared_end_token_counts(folder):
+    (folder / "generation_config.json").write_text('{"eos_token_id": [1, 3]}')
+    assert open_model(edit(folder, eos_token_id=0)).end_tokens == {0, 1, 3}
+
+
+def test_weights_load_into_their_shards():
+    sharded = load(tiny(), mesh_of(**EIGHT))
+    assert sharded["layers.mlp.up.weight"].addressable_shards[0].data.shape == (2, 32, 16)
+    assert_trees_close(sharded, load(tiny(), mesh_of()), 0)

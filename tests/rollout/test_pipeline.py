@@ -1,0 +1,141 @@
+"""When updates happen, with `svc` on a scripted sampler."""
+
+import dataclasses
+import itertools
+
+import pytest
+
+from marsjax import MarsjaxError, Role, Task
+from marsjax.rollout.pipeline import Pipeline, PipelineConfig
+from marsjax.systems.single import Single
+from marsjax.systems.svc import SolverVerifierCorrector
+from tests.support.scripted import TASK, Cut, ScriptedSampler, first_word
+
+SVC = SolverVerifierCorrector(grader=first_word, group_size=2, rounds=1, picks=1)
+SINGLE = Single(grader=first_word, group_size=2)
+
+
+def slow_verifiers(role, prompt, member):
+    if role == "verifier":
+        return "x" * 100 + f"\nVerdict: {['Correct', 'Incorrect'][member]}"
+    return "45"[member]
+
+
+def first_task_is_long(role, prompt, member):
+    return "45"[member] + " " + "x" * (100 if "task 0\n" in prompt else 3)
+
+
+def batches(script, system, **config):
+    """Each update's groups and metrics, and the sampler as that update finds it."""
+    sampler = ScriptedSampler(script)
+    settings = {"groups_per_update": 1, "max_open_tasks": 2, "segment_tokens": 1} | config
+    pipeline = Pipeline(
+        PipelineConfig(deterministic=True, **settings),
+        system,
+        lambda serial: Task(f"task {serial}", TASK.answers),
+        sampler,
+        sampler.stage,
+    )
+    while True:
+        yield *pipeline.next_batch(), sampler
+        sampler.version += 1
+
+
+def roles(batch):
+    return [group.record["role"] for group in batch if group.samples]
+
+
+def test_a_solver_group_trains_while_its_verifiers_still_decode():
+    updates = batches(slow_verifiers, SVC, max_open_tasks=1)
+    [group], _, sampler = next(updates)
+    [(request, _, replies)] = sampler.open.values()
+    assert roles([group]) == ["solver"]
+    assert request.role == "verifier" and request.key[0] == group.record["task"]
+    assert all(reply.tokens and not reply.finish for reply in replies)
+
+    [verifiers], _, _ = next(updates)
+    assert all(set(sample.versions) == {0, 1} for sample in verifiers.samples)
+
+
+def test_one_update_mixes_roles_and_tasks():
+    batch, metrics, _ = next(batches(slow_verifiers, SVC, groups_per_update=6))
+    assert sorted(roles(batch)) == sorted(["solver", "verifier", "corrector"] * 2)
+    assert [metrics[f"reward/{role}"] for role in ("solver", "verifier", "corrector")] == [0.5] * 3
+
+
+def test_the_synchronous_baseline_waits_for_whole_trees():
+    for step, (batch, _, sampler) in zip(
+        range(2), batches(slow_verifiers, SVC, synchronous=True), strict=False
+    ):
+        assert sampler.idle and len(roles(batch)) == 6
+        assert {group.record["task"] for group in batch} == {2 * step, 2 * step + 1}
+
+
+@pytest.mark.parametrize("config", [{"segment_tokens": 0}, {"max_staleness": 0}])
+def test_with_no_segments_no_reply_spans_an_update(config):
+    for batch, _, sampler in itertools.islice(batches(first_task_is_long, SINGLE, **config), 5):
+        assert not sampler.begun()
+        assert all(len(set(s.versions)) == 1 for group in batch for s in group.samples)
+
+
+def test_a_long_reply_is_decoded_in_segments():
+    updates = batches(first_task_is_long, SINGLE, segment_tokens=30, max_staleness=100)
+    long = next(g for batch, _, _ in updates for g in batch if g.record["task"] == 0)
+    runs = [len(list(run)) for _, run in itertools.groupby(long.samples[0].versions)]
+    assert runs == [30, 30, 30, 13]
+
+
+def test_updates_wait_for_a_reply_rather_than_let_it_go_stale():
+    tasks = []
+    for batch, _, sampler in itertools.islice(
+        batches(first_task_is_long, SINGLE, max_staleness=2), 8
+    ):
+        for group in filter(lambda group: group.samples, batch):
+            tasks.append(group.record["task"])
+            assert sampler.version - group.oldest_version <= 2
+    assert 0 in tasks and len(set(tasks)) == 8
+
+
+@pytest.mark.parametrize("segment_tokens", [0, 1])
+def test_updates_wait_for_a_group_that_is_held_back_until_its_tree_ends(segment_tokens):
+    def script(role, prompt, member):
+        long = role == "verifier" and "task 0\n" in prompt
+        return slow_verifiers(role, prompt, member) if long else "45"[member]
+
+    system = dataclasses.replace(SVC, shared_reward=True)
+    updates = batches(script, system, max_staleness=1, segment_tokens=segment_tokens)
+    trained = [g for batch, _, _ in itertools.islice(updates, 6) for g in batch if g.samples]
+    assert (0, "solver") in [(group.record["task"], group.record["role"]) for group in trained]
+
+
+def test_a_backlog_beyond_the_staleness_bound_is_dropped_and_counted():
+    updates = batches(lambda r, p, member: "45"[member], SINGLE, max_open_tasks=5, max_staleness=1)
+    counts = [metrics.get("stale_groups", 0) for _, metrics, _ in itertools.islice(updates, 3)]
+    assert counts == [0, 0, 3]
+
+
+def test_only_the_chosen_roles_train_and_all_are_logged():
+    updates = batches(
+        slow_verifiers, SVC, groups_per_update=4, train_roles=("verifier", "corrector")
+    )
+    batch, metrics, _ = next(updates)
+    assert set(roles(batch)) == {"verifier", "corrector"} and metrics["reward/solver"] == 0.5
+
+
+@pytest.mark.parametrize("synchronous", [False, True])
+def test_a_run_with_only_equal_rewards_stops_with_a_diagnosis(synchronous):
+    def hopeless(role, prompt, member):
+        return Cut("4") if role == "solver" else "Looks fine."
+
+    with pytest.raises(MarsjaxError) as raised:
+        next(batches(hopeless, SVC, patience=6, synchronous=synchronous))
+    for fact in ("6 tasks", "flat/solver 1.00", "truncated/solver 1.00", "unparsed/verifier 1.00"):
+        assert fact in str(raised.value)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_run_whose_prompts_are_all_too_long_stops_too(deterministic):
+    sampler, system = ScriptedSampler(None), Single(solver=Role("solver", max_prompt_tokens=1))
+    config = PipelineConfig(patience=32, deterministic=deterministic)
+    with pytest.raises(MarsjaxError, match="prompts_too_long/solver 32"):
+        Pipeline(config, system, lambda serial: TASK, sampler, sampler.stage).next_batch()

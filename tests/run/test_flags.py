@@ -1,0 +1,105 @@
+import pytest
+
+from marsjax import MarsjaxError, grade_math
+from marsjax.run.flags import Flags
+from tests.support.commands import ROOT
+
+CUSTOM = """
+from __future__ import annotations
+import dataclasses
+import marsjax
+
+def always(text, answers):
+    return 1
+
+@dataclasses.dataclass(frozen=True)
+class Poet(marsjax.System):
+    poet: marsjax.Role = marsjax.Role("poet", temperature=0.5)
+    verses: int = marsjax.option(3, "How many.", minimum=1)
+    rhyme: str | None = None
+
+    async def rollout(self, ctx, task): ...
+    async def answer(self, ctx, question): ...
+
+class Undecorated(Poet):
+    lines: int = 1
+
+@dataclasses.dataclass(frozen=True)
+class Clash(Poet):
+    steps: int = 1
+
+class Mute(marsjax.System): ...
+"""
+
+
+def config(*arguments):
+    return Flags(["--flagfile=smoke", *arguments]).config()
+
+
+@pytest.fixture
+def custom(tmp_path):
+    (path := tmp_path / "poet.py").write_text(CUSTOM)
+    return ["--model=tiny", "--train_data=arithmetic"], path
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.flags")), ids=lambda p: p.stem)
+def test_shipped_configs_parse_by_path_and_by_name(path):
+    assert Flags([f"--flagfile={path}"]).config() == Flags(["--flagfile", path.stem]).config()
+    assert path.read_text().startswith(f"# python launch/train.py --flagfile=configs/{path.name}")
+
+
+def test_later_flags_win_and_roles_have_their_own():
+    parsed = config("--steps", "9", "--verifier_top_k=3", "--solver_stop=a,b", "--nodeterministic")
+    assert (parsed.run.steps, parsed.pipeline.deterministic) == (9, False)
+    assert (parsed.system.verifier.top_k, parsed.system.solver.top_k) == (3, 0)
+    assert parsed.system.solver.stop == ("a", "b") and parsed.system.grader is grade_math
+
+
+def test_the_resolved_flags_give_the_same_run(tmp_path):
+    flags = Flags(["--flagfile=smoke", '--solver_stop=["\\n\\n", ", "]', "--train_roles=solver"])
+    text = "".join(f"--{name}={value}\r\n" for name, value in flags.as_text().items())
+    (path := tmp_path / "flags.txt").write_text(text, encoding="utf-16")
+    assert Flags([f"--flagfile={path}"]).config() == flags.config()
+    assert flags.config().system.solver.stop == ("\n\n", ", ")
+    assert flags.as_text()["grader"] == "marsjax:grade_math"
+
+
+def test_a_users_system_brings_its_own_flags(custom):
+    basics, path = custom
+    chosen = f"--system={path}:Poet", "--verses=5", "--poet_top_p=0.9", f"--grader={path}:always"
+    system = Flags([*basics, *chosen]).config().system
+    assert (system.verses, system.rhyme, system.grader("", ())) == (5, None, 1)
+    assert (system.poet.temperature, system.poet.top_p) == (0.5, 0.9)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("Undecorated", "needs the decorator"),
+        ("Clash", "'steps' is already a flag"),
+        ("Mute", "must define answer and rollout"),
+        ("always", "not a subclass"),
+        ("Absent", "has no attribute 'Absent'"),
+    ],
+)
+def test_a_faulty_system_is_refused(custom, name, cause):
+    basics, path = custom
+    with pytest.raises(MarsjaxError, match=cause):
+        Flags([*basics, f"--system={path}:{name}"])
+
+
+def test_faulty_flag_files(tmp_path):
+    (path := tmp_path / "mine.flags").write_text("--flagfile=mine.flags")
+    with pytest.raises(MarsjaxError, match="includes itself"):
+        Flags([f"--flagfile={path}"])
+    path.write_text("# note\nsteps=3")
+    with pytest.raises(MarsjaxError, match="line 2: expected --name=value"):
+        Flags([f"--flagfile={path}"])
+
+
+def test_the_manual_names_every_flag():
+    manual = (ROOT / "docs/flags.md").read_text()
+    for name in Flags(["--flagfile=smoke"]).as_text():
+        role, _, setting = name.partition("_")
+        is_role = role in ("solver", "verifier", "corrector")
+        assert f"`--{'<role>_' + setting if is_role else name}`" in manual

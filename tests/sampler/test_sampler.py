@@ -1,0 +1,144 @@
+"""The real sampler, on the tiny model, against a plain forward pass."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from marsjax.mesh import batch_shards
+from marsjax.records import Request
+from marsjax.sampler.config import SamplerConfig, plan_shapes
+from marsjax.sampler.device import SamplerDevice
+from marsjax.sampler.programs import Setup
+from marsjax.sampler.sampler import Sampler
+from tests.support.models import EIGHT, lively, mesh_of, plain_logprobs, tiny
+
+ROOMY = SamplerConfig(slots=12, decode_steps=3, prefill_tokens=40, page_size=4)
+NEVER_ENDS = frozenset({99})
+
+
+def start(config=ROOMY, end_tokens=NEVER_ENDS, **shape):
+    mesh, model = mesh_of(**shape), tiny()
+    shapes = plan_shapes(config, batch_shards(mesh), 96, 10_000)
+    device = SamplerDevice(
+        Setup(model.config, mesh, jnp.float32, model.vocab_size, shapes, end_tokens)
+    )
+    device.load(lively(mesh))
+    return Sampler(device, model.tokenizer.decode), device
+
+
+def request(serial, length, n=4, max_tokens=20, **settings):
+    prompt = tuple(np.random.default_rng(serial).integers(3, 13, length).tolist())
+    return Request((serial, 0), "role", prompt, n, serial, max_tokens, **settings)
+
+
+MIXED = [
+    request(0, 70, temperature=0.6, top_p=0.95),
+    request(1, 1, max_tokens=40),
+    request(2, 17, temperature=1.5, top_k=5),
+    request(3, 30, n=7, max_tokens=1),
+    request(4, 18, max_tokens=31),
+]
+
+
+def finish(sampler, requests=()):
+    for each in requests:
+        sampler.submit(each)
+    replies = {}
+    while not sampler.idle:
+        replies |= sampler.step()
+    return replies
+
+
+def tokens_of(replies):
+    return {key: [reply.tokens for reply in group] for key, group in replies.items()}
+
+
+def test_recorded_logprobs_are_those_of_a_plain_forward_pass():
+    replies, weights = finish(start()[0], MIXED), lively(mesh_of())
+    for each in MIXED:
+        assert len(replies[each.key]) == each.n
+        for reply in replies[each.key]:
+            assert (len(reply.tokens), reply.finish) == (each.max_tokens, "length")
+            expected = plain_logprobs(weights, [*each.prompt, *reply.tokens], each.temperature)
+            np.testing.assert_allclose(reply.logprobs, expected[-each.max_tokens :], atol=1e-4)
+    assert len({tuple(reply.tokens) for reply in replies[1, 0]}) == 4
+
+
+def test_rows_beyond_the_tokenizer_are_never_sampled():
+    assert (tiny().vocab_size, tiny().config.vocab_size) == (13, 16)
+    [replies] = finish(start()[0], [request(0, 5, n=12, max_tokens=60, temperature=50.0)]).values()
+    assert {token for reply in replies for token in reply.tokens} == set(range(13))
+
+
+def test_a_reply_does_not_depend_on_its_company():
+    together = tokens_of(finish(start()[0], MIXED))
+    assert tokens_of(finish(start()[0], MIXED[4:])) == {(4, 0): together[4, 0]}
+
+
+def test_a_full_cache_changes_nothing_but_the_work():
+    tight, _ = start(dataclasses.replace(ROOMY, cache_tokens=96))
+    assert tokens_of(finish(tight, MIXED)) == tokens_of(finish(start()[0], MIXED))
+    assert tight.counts["evictions"] > 0
+
+
+def test_eight_devices_equal_one():
+    many, one = finish(start(**EIGHT)[0], MIXED), finish(start()[0], MIXED)
+    assert tokens_of(many) == tokens_of(one)
+    for key, replies in one.items():
+        logprobs = [reply.logprobs for reply in many[key]]
+        np.testing.assert_allclose(logprobs, [reply.logprobs for reply in replies], atol=1e-4)
+
+
+@pytest.mark.parametrize("length", [17, 18])
+def test_a_groups_prompt_is_prefilled_once(length):
+    sampler, _ = start()
+    finish(sampler, [request(0, length, n=8)])
+    assert sampler.counts["prefilled_tokens"] == length - 1
+
+
+def test_a_short_request_joins_and_leaves_while_a_long_one_decodes():
+    sampler, _ = start()
+    sampler.submit(request(0, 5, max_tokens=30))
+    assert sampler.step() == []
+    sampler.submit(request(1, 5, max_tokens=2))
+    assert [key for key, _ in sampler.step()] == [(1, 0)]
+    sampler.cancel((0, 0))
+    assert sampler.idle and sampler.step() == []
+
+
+def test_every_end_token_stops_a_reply_and_is_kept():
+    [replies] = finish(
+        start(end_tokens=tiny().end_tokens)[0], [request(0, 5, 24, 80, temperature=9.0)]
+    ).values()
+    assert {reply.tokens[-1] for reply in replies} == tiny().end_tokens == {0, 1, 2}
+    assert all(reply.finish == "end" and min(reply.tokens[:-1], default=3) > 2 for reply in replies)
+
+
+def test_a_stop_string_over_several_tokens_ends_a_reply_where_it_first_appears():
+    plain = request(0, 5, n=12, max_tokens=60, temperature=9.0)
+    [whole], [stopped] = (
+        finish(start()[0], [dataclasses.replace(plain, stop=stop)]).values()
+        for stop in ((), ("12", "3\nVerd"))
+    )
+    assert {reply.finish for reply in stopped} == {"stop", "length"}
+    for full, cut in zip(whole, stopped, strict=True):
+        texts = [tiny().tokenizer.decode(full.tokens[:n]) for n in range(61)]
+        first = next((n for n, text in enumerate(texts) if "12" in text or "3\nVerd" in text), 60)
+        assert (cut.tokens, cut.logprobs) == (full.tokens[:first], full.logprobs[:first])
+
+
+def test_a_reply_spans_two_weight_versions():
+    sampler, device = start()
+    asked, old = request(0, 9, max_tokens=12), lively(mesh_of())
+    new = {name: 0.9 * weight for name, weight in old.items()}
+    sampler.submit(asked)
+    sampler.step(), sampler.step()
+    device.load(new)
+    sampler.restart(version=1)
+    for reply in finish(sampler)[asked.key]:
+        assert reply.versions == [0] * 6 + [1] * 6
+        before, after = (plain_logprobs(w, [*asked.prompt, *reply.tokens])[8:] for w in (old, new))
+        np.testing.assert_allclose(reply.logprobs, [*before[:6], *after[6:]], atol=1e-4)
+        assert np.abs(before - after).max() > 0.01

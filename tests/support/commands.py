@@ -1,0 +1,24 @@
+"""Runs the project's scripts as a user would."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def run_script(script, *arguments, timeout=300, cwd=None):
+    return subprocess.run(
+        [sys.executable, str(ROOT / script), *arguments],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        cwd=cwd,
+        env={**os.environ, "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"},  # tests run side by side
+    )
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]

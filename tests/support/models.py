@@ -1,0 +1,63 @@
+"""The tiny model on a mesh, and a plain forward pass to hold the real programs against."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from marsjax import mesh as meshes
+from marsjax.models.decoder import Decoder, weight_shardings
+from marsjax.models.source import open_model
+
+EIGHT = {"data": 2, "fsdp": 2, "tensor": 2}
+
+
+def mesh_of(**shape):
+    return meshes.make_mesh(shape, jax.devices()[: math.prod(shape.values())])
+
+
+@functools.cache
+def tiny():
+    return open_model("tiny")
+
+
+def load(model, mesh):
+    return model.files.load(weight_shardings(model.config, mesh, meshes.LEARNER_LAYOUT))
+
+
+def lively(mesh):
+    """The tiny model with larger matrices, so that a wrong context changes its output a lot."""
+    return {k: w if k.endswith("scale") else 5 * w for k, w in load(tiny(), mesh).items()}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def plain_logits(config, weights, tokens):
+    """One unpacked sequence, through JAX's own causal attention."""
+    decoder = Decoder.bind(config, weights)
+    hidden, _ = decoder(
+        tokens[None],
+        jnp.arange(len(tokens))[None],
+        lambda state, _, q, k, v: (state, jax.nn.dot_product_attention(q, k, v, is_causal=True)),
+        None,
+        mesh=mesh_of(),
+        dtype=jnp.float32,
+    )
+    return hidden[0] @ decoder.unembedding(jnp.float32).T
+
+
+def plain_logprobs(weights, tokens, temperature=1.0):
+    """Of `tokens[1:]`, under the tiny model."""
+    padded = np.pad(tokens, (0, -len(tokens) % 128))
+    logits = plain_logits(tiny().config, weights, padded)[:, : tiny().vocab_size]
+    logp = jax.nn.log_softmax(logits / temperature)
+    return jnp.take_along_axis(logp[:-1], padded[1:, None], 1)[: len(tokens) - 1, 0]
+
+
+def assert_trees_close(actual, expected, tolerance=1e-5):
+    """Each leaf, to within `tolerance` of the expected leaf's largest value."""
+    for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        got, wanted = np.asarray(got, np.float32), np.asarray(wanted, np.float32)
+        assert np.isfinite(wanted).all()
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * np.abs(wanted).max())

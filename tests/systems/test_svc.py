@@ -1,0 +1,213 @@
+"""Each rule of MarsRL's training tree and inference loop, on a scripted sampler."""
+
+import collections
+import re
+
+import pytest
+
+from marsjax import Outage, Role, Task
+from marsjax.rollout.driver import Driver
+from marsjax.rollout.evaluation import evaluate
+from marsjax.systems.prompts import read_verdict
+from marsjax.systems.single import Single
+from marsjax.systems.svc import SolverVerifierCorrector
+from tests.support.scripted import TASK, Cut, ScriptedSampler, first_word, play
+
+PASS, FAIL = "Verdict: Correct", "Verdict: Incorrect"
+HALF_RIGHT, HALF_FLAGGED = ["4", "5"] * 4, [PASS, FAIL] * 4
+
+
+def shown(prompt):
+    return re.search(r"## Solution\n\n(.*?)\n\n##", prompt, re.DOTALL)[1]
+
+
+def tree(solver=HALF_RIGHT, verifier=HALF_FLAGGED, corrector=HALF_RIGHT, serial=0, **settings):
+    replies = {"solver": solver, "verifier": verifier, "corrector": corrector}
+    sampler = ScriptedSampler(lambda role, prompt, member: replies[role][member])
+    system = SolverVerifierCorrector(**{"grader": first_word} | settings)
+    _, groups, _ = play(lambda ctx: system.rollout(ctx, TASK), sampler, serial)
+    return groups, sampler
+
+
+def checked(role, sampler):
+    return sorted(map(shown, sampler.prompts(role)))
+
+
+def test_a_full_tree_has_five_stages_and_72_samples():
+    groups, sampler = tree()
+    assert [g.role for g in groups] == ["solver", *(["verifier"] * 2 + ["corrector"] * 2) * 2]
+    assert [request.n for request in sampler.requests] == [len(g.turns) for g in groups] == [8] * 9
+
+
+def test_each_role_has_its_own_reward():
+    solver = ["4", "5", *[Cut("<think>")] * 6]
+    verifier = [PASS, FAIL, Cut(PASS), Cut(FAIL), "Correct", "", f"<think>{FAIL}", f"{FAIL}?"]
+    groups, _ = tree(solver, verifier, ["4", "5", Cut("4"), "<think>4", *"6666"], rounds=1)
+    assert [group.rewards for group in groups] == [
+        (1, 0, 0, 0, 0, 0, 0, 0),
+        (0, 1, 0, 0, 0, 0, 0, 0),  # of the wrong solution
+        (1, 0, 0, 0, 0, 0, 0, 0),  # of the right one
+        *[(1, 0, 0, 0, 0, 0, 0, 0)] * 2,
+    ]
+    assert groups[1].unparsed == (False,) * 4 + (True,) * 4
+
+
+def test_no_reward_depends_on_a_later_stage():
+    mended, spoilt = (tree(corrector=[answer] * 8, rounds=1)[0] for answer in "45")
+    assert [g.rewards for g in mended[:3]] == [g.rewards for g in spoilt[:3]]
+    assert mended[3].rewards != spoilt[3].rewards
+
+
+def test_each_role_sees_its_inputs_without_thinking_or_the_reference():
+    _, sampler = tree(
+        ["<think>secret</think>5 first"] * 8,
+        [f"<think>secret</think>a slip\n{FAIL}"] * 8,
+        ["<think>secret</think>6 second"] * 8,
+    )
+    prompts = [p for role in ("solver", "verifier", "corrector") for p in sampler.prompts(role)]
+    assert all(TASK.question in p and "secret" not in p and "4" not in p for p in prompts)
+    for role in ("verifier", "corrector"):
+        assert checked(role, sampler) == ["5 first"] * 2 + ["6 second"] * 2
+    assert all(f"a slip\n{FAIL}" in prompt for prompt in sampler.prompts("corrector"))
+    assert not any("a slip" in prompt for prompt in sampler.prompts("verifier"))
+
+
+@pytest.mark.parametrize("report", [PASS, Cut(FAIL), "It is incorrect."])
+def test_with_no_flagged_error_the_problem_ends(report):
+    assert [g.role for g in tree(verifier=[report] * 8)[0]] == ["solver", "verifier", "verifier"]
+
+
+def test_a_flat_group_still_feeds_the_next_stage():
+    groups, _ = tree(["5"] * 8, [FAIL] * 8, rounds=1)
+    assert [group.flat for group in groups] == [True, True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("picking", "wrong", "expected"),
+    [
+        ("adaptive", 2, {"55"}),
+        ("adaptive", 1, {"45"}),
+        ("balanced", 6, {"45"}),
+        ("balanced", 0, {"44"}),
+        ("random", 4, {"44", "45", "55"}),
+    ],
+)
+def test_picking_solutions(picking, wrong, expected):
+    solver = ["5"] * wrong + ["4"] * (8 - wrong)
+    trees = (tree(solver, [PASS] * 8, serial=n, picking=picking)[1] for n in range(16))
+    assert {"".join(checked("verifier", sampler)) for sampler in trees} == expected
+
+
+@pytest.mark.parametrize(("picking", "expected"), [("adaptive", "55"), ("balanced", "45")])
+def test_picking_reports(picking, expected):
+    # One wrong and one right solution are checked, and half of each one's reports flag it.
+    for serial in range(8):
+        _, sampler = tree(["5"] + ["4"] * 7, serial=serial, picking=picking, rounds=1)
+        assert "".join(checked("corrector", sampler)) == expected
+
+
+def test_a_solution_that_could_not_be_graded_is_not_verified():
+    def grader(text, answers):
+        if text == "5":
+            raise Outage("down")
+        return True
+
+    groups, sampler = tree(grader=grader, rounds=1)
+    assert groups[0].rewards == (1, None) * 4 and checked("verifier", sampler) == ["4", "4"]
+
+
+def test_one_prompt_over_its_limit_costs_only_its_own_branch():
+    solver = ["5 " + "x" * 500, "6", *"444444"]
+    limit = Role("verifier", max_prompt_tokens=1000)
+    sampler = ScriptedSampler(
+        lambda role, p, m: (HALF_FLAGGED if role == "verifier" else solver)[m]
+    )
+    system = SolverVerifierCorrector(grader=first_word, verifier=limit, rounds=1)
+    _, groups, counts = play(lambda ctx: system.rollout(ctx, TASK), sampler)
+    assert [group.role for group in groups] == ["solver", "verifier", "corrector", "corrector"]
+    assert counts == {"prompts_too_long/verifier": 1}
+
+
+def test_the_shared_reward_is_the_outcome_of_the_paths_through_a_turn():
+    settings = {"rounds": 1, "picks": 1, "shared_reward": True}
+    groups, _ = tree(["5"] + ["4"] * 7, [FAIL] + [PASS] * 7, ["4"] * 6 + ["5"] * 2, **settings)
+    assert [group.rewards for group in groups] == [
+        (0.75 / 8, *[1] * 7),
+        (0.75, *[0] * 7),
+        (*[1] * 6, 0, 0),
+    ]
+
+
+def test_an_example_answer_in_the_prompt_is_never_graded():
+    task = Task("What is 52 + 6? Write it like \\boxed{58}.", ("58",))
+    sampler = ScriptedSampler(lambda role, prompt, member: ["No idea.", "It is 58."][member])
+    _, [group], _ = play(lambda ctx: Single(group_size=2).rollout(ctx, task), sampler)
+    assert group.rewards == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("report", "verdict"),
+    [
+        (PASS, True),
+        (f"The sum is off.\n{FAIL}\n", False),
+        ("**Verdict:** incorrect.", False),
+        (f'It says "{PASS}".\n{FAIL}', False),
+        (f"{PASS}\nOr perhaps not.", None),
+        ("Verdict: Not correct", None),
+        ("Verdict: Correct or Incorrect", None),
+        ("Verdict: Correctly done", None),
+        ("Correct", None),
+        ("", None),
+    ],
+)
+def test_verdicts_are_parsed_strictly(report, verdict):
+    assert read_verdict(report) is verdict
+
+
+@pytest.mark.parametrize(
+    ("solver", "verifier", "corrector", "expected"),
+    [
+        (["a"], [PASS] * 4, [], "a"),
+        ([Cut("x"), Cut("y"), "a"], [PASS] * 4, [], "a"),
+        ([Cut("x")] * 3, [], [], ""),
+        (["a"], [PASS] * 3 + [FAIL] + [PASS] * 4, ["b"], "b"),
+        (["a"], [FAIL, *[PASS] * 3, FAIL, PASS, FAIL, FAIL, PASS, PASS], list("bcde"), "b"),
+        (["a"], [FAIL] * 10, list("bcdefghijk"), "k"),
+        (["a"], [PASS, PASS, Cut(FAIL), "?", PASS, PASS], [], "a"),
+        (["a"], [PASS] * 3 + [FAIL] + [PASS] * 4, [Cut("x")], "a"),
+    ],
+    ids=[
+        "four passes accept",
+        "three tries",
+        "no more than three",
+        "a correction starts afresh",
+        "most passes after ten rounds",
+        "a tie goes to the latest",
+        "no verdict changes nothing",
+        "a truncated correction is not taken",
+    ],
+)
+def test_the_inference_loop(solver, verifier, corrector, expected):
+    lines = {"solver": solver, "verifier": verifier, "corrector": corrector}
+    queues = {role: collections.deque(replies) for role, replies in lines.items()}
+    sampler = ScriptedSampler(lambda role, prompt, member: queues[role].popleft())
+    answer, groups, _ = play(lambda ctx: SolverVerifierCorrector().answer(ctx, "?"), sampler)
+    assert answer == expected and not groups and not any(queues.values())
+
+
+def test_evaluation_scores_the_solver_the_system_and_the_verifier():
+    def script(role, prompt, member):
+        if role == "solver":
+            return prompt.split("\n")[1]
+        return "4" if role == "corrector" else FAIL if shown(prompt) == "5" else PASS
+
+    def scores(**settings):
+        sampler = ScriptedSampler(script)
+        tasks = [Task(said, ("4",)) for said in ("4", "4", "4", "5", "6", "x" * 3000)]
+        system = SolverVerifierCorrector(grader=first_word, **settings)
+        return evaluate(system, tasks, Driver(sampler, sampler.stage, False), max_open_tasks=2)
+
+    row = scores()
+    assert (row["n"], row["skipped"]) == (5, 1)
+    assert (row["accuracy/solver"], row["accuracy"], row["accuracy/verifier"]) == (0.6, 0.8, 0.75)
+    assert "accuracy" not in scores(eval_solver_only=True)
