@@ -1,0 +1,40 @@
+# Each target sets up what it needs in $(VENV). PYTHON must be 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+.PHONY: quickstart smoke test test-quick test-without-torch lint
+
+quickstart smoke: $(VENV)/.installed
+	$(BIN)/python launch/train.py --flagfile=configs/$@.flags $(FLAGS)
+
+test: $(VENV)/.installed-dev
+	$(PYTEST)
+
+test-quick: $(VENV)/.installed-dev
+	$(PYTEST) -m "not slow"
+
+# The quick tests and the TPU compiler's, for a second Python without a second torch.
+test-without-torch: $(VENV)/.installed
+	$(INSTALL) --editable ".[tpu]" pytest pytest-xdist
+	$(PYTEST) -m "(not slow or tpu_compiler) and not torch"
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "marsjax needs Python 3.11 or later: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[dev]"
+	@touch $@ $(VENV)/.installed
