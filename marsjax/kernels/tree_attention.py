@@ -20,21 +20,26 @@ def tree_attention(
     subtree_end: Int[Array, "rows length"],
 ) -> Float[Array, "rows length heads head_dim"]:
     rows, length, heads, head_dim = q.shape
-    grouped = q.reshape(rows, length, k.shape[2], -1, head_dim)
-    index = jnp.arange(length)
+    index, sharers = jnp.arange(length), heads // k.shape[2]
+    # Heads first, and those that share a key folded into the queries: then both products and
+    # their gradients are plain batched ones, and no array of scores is ever transposed.
+    k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
 
     def attend(queries: Array, at: Array) -> Array:
-        visible = (index <= at[:, None]) & (at[:, None] < subtree_end[:, None])
-        scores = product("rqkgd,rtkd->rkgqt", queries, k) * head_dim**-0.5
-        weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -1e30))
-        return product("rkgqt,rtkd->rqkgd", weights.astype(v.dtype), v).astype(q.dtype)
+        folded = queries.swapaxes(1, 2).reshape(rows, -1, sharers * len(at), head_dim)
+        at = jnp.tile(at, sharers)[:, None]
+        visible = (index <= at) & (at < subtree_end[:, None, None])
+        scores = product("rkqd,rktd->rkqt", folded, k) * head_dim**-0.5
+        weights = jax.nn.softmax(scores + jnp.where(visible, 0, -1e30))
+        out = product("rkqt,rktd->rkqd", weights.astype(v.dtype), v).astype(q.dtype)
+        return out.reshape(rows, heads, -1, head_dim).swapaxes(1, 2)
 
     if length <= 2 * _QUERY_BLOCK:
-        return attend(grouped, index).reshape(q.shape)
+        return attend(q, index)
     # A block of queries at a time, formed again for the gradient, so memory is linear in length.
     blocks = jnp.minimum(jnp.arange(length + -length % _QUERY_BLOCK), length - 1)
     blocks = blocks.reshape(-1, _QUERY_BLOCK)
     out = jax.lax.map(
-        lambda block: jax.checkpoint(attend)(*block), (grouped[:, blocks].swapaxes(0, 1), blocks)
+        lambda block: jax.checkpoint(attend)(*block), (q[:, blocks].swapaxes(0, 1), blocks)
     )
     return out.swapaxes(0, 1).reshape(rows, -1, heads, head_dim)[:, :length]

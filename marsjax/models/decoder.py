@@ -4,6 +4,7 @@ Weights keep Hugging Face's shapes, with the layers stacked on a leading axis. T
 the attention, so that the learner's packed rows and the sampler's paged cache share all the rest.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -88,7 +89,7 @@ class Mlp(nnx.Module):
         self.down = Linear(stack, hidden, mlp, config.mlp_bias)
 
     def __call__(self, x: Float[Array, "... hidden"]) -> Float[Array, "... hidden"]:
-        return self.down(jax.nn.silu(self.gate(x)) * self.up(x))
+        return self.down(_gated(self.gate(x), self.up(x)))
 
 
 class Layers(nnx.Module):
@@ -177,6 +178,11 @@ def weight_shardings(
 def for_inference(weights: Weights, dtype: DTypeLike) -> Weights:
     """The values that a forward pass in `dtype` would use. Norms work in float32."""
     return {name: w if name.endswith(".scale") else w.astype(dtype) for name, w in weights.items()}
+
+
+@functools.partial(jax.checkpoint, prevent_cse=False)  # saves two MLP-wide arrays, not five
+def _gated(gate: Array, up: Array) -> Array:
+    return jax.nn.silu(gate) * up
 
 
 def _rotation(positions: Array, config: ModelConfig) -> tuple[Array, Array]:
