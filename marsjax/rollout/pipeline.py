@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from marsjax.errors import MarsjaxError
+from marsjax.errors import MarsjaxError, require
 from marsjax.options import Options, option
 from marsjax.records import Task
 from marsjax.rollout.context import Stage
@@ -17,6 +17,9 @@ from marsjax.rollout.system import System
 @dataclasses.dataclass(frozen=True)
 class PipelineConfig(Options):
     groups_per_update: int = option(32, "Groups with unequal rewards in an update.", minimum=1)
+    max_flat_groups: int = option(
+        0, "Update on fewer groups once this many train nothing; 0 always waits.", minimum=0
+    )
     max_open_tasks: int = option(32, "Tasks that are played at once.", minimum=1)
     synchronous: bool = option(
         False, "Play --max_open_tasks tasks to their end, then update on all of their groups."
@@ -52,6 +55,7 @@ class Pipeline:
         self._queue: list[Finished] = []
         self._next_serial = 0
         self._barren_tasks = 0
+        self._fruitful: set[int] = set()  # open tasks that have given a group to train on
         self._counts: collections.Counter[str] = collections.Counter()
 
     def next_batch(
@@ -62,7 +66,6 @@ class Pipeline:
         Groups that train nothing come along with their neighbours, to be logged.
         """
         config, sampler = self._config, self._sampler
-        self._drop_stale()
         steps_before = sampler.counts["decode_steps"]
         while not self._due(sampler.counts["decode_steps"] - steps_before):
             self._admit()
@@ -71,7 +74,12 @@ class Pipeline:
 
         self._queue.sort(key=lambda group: group.oldest_version)
         trained = [index for index, group in enumerate(self._queue) if group.samples]
-        left_over = [] if config.synchronous else trained[config.groups_per_update :]
+        # A backlog makes the update larger: dropping it would fall on each tree's later stages.
+        left_over = [
+            index
+            for index in ([] if config.synchronous else trained[config.groups_per_update :])
+            if not self._is_last_chance(self._queue[index].oldest_version)
+        ]
         cut = left_over[0] if left_over else len(self._queue)
         batch, self._queue = self._queue[:cut], self._queue[cut:]
         counts, self._counts = self._counts, collections.Counter()
@@ -82,6 +90,7 @@ class Pipeline:
         return {
             "next_serial": self._next_serial,
             "barren_tasks": self._barren_tasks,
+            "fruitful": sorted(self._fruitful),
             "queue": [group.to_json() for group in self._queue],
             "open_tasks": self._driver.snapshot(),
         }
@@ -89,6 +98,12 @@ class Pipeline:
     def restore(self, saved: Mapping[str, Any]) -> None:
         self._next_serial, self._barren_tasks = saved["next_serial"], saved["barren_tasks"]
         self._queue = [Finished.from_json(group) for group in saved["queue"]]
+        self._fruitful = set(saved["fruitful"])
+        longest = max((len(s.tokens) for group in self._queue for s in group.samples), default=0)
+        require(
+            longest <= self._stage.longest,
+            f"cannot resume: a queued sample has {longest} tokens, over the roles' present limits",
+        )
         for serial in sorted(map(int, saved["open_tasks"])):
             self._open(serial, saved["open_tasks"][str(serial)])
 
@@ -100,6 +115,12 @@ class Pipeline:
         return sum(bool(group.samples) for group in self._queue)
 
     @property
+    def _enough(self) -> bool:
+        config, ready = self._config, self._ready
+        scarce = ready > 0 and 0 < config.max_flat_groups <= len(self._queue) - ready
+        return scarce or ready >= config.groups_per_update
+
+    @property
     def _interrupts(self) -> bool:
         return self._config.segment_tokens > 0 and self._config.max_staleness > 0
 
@@ -107,21 +128,24 @@ class Pipeline:
     def _waiting_on_old_tokens(self) -> bool:
         """An update waits for tokens that it would make too stale, rather than waste them."""
         oldest = self._driver.oldest_version()
-        return oldest is not None and self._sampler.version - oldest >= self._config.max_staleness
+        return oldest is not None and self._is_last_chance(oldest)
+
+    def _is_last_chance(self, version: int) -> bool:
+        return self._sampler.version - version >= self._config.max_staleness
 
     @property
     def _draining(self) -> bool:
         """Whether an update waits only for the replies under way, which it may not interrupt."""
         return (
             not (self._config.synchronous or self._interrupts or self._waiting_on_old_tokens)
-            and self._ready >= self._config.groups_per_update
+            and self._enough
         )
 
     def _due(self, decode_steps: int) -> bool:
         config = self._config
         if config.synchronous:
             return self._ready > 0 and not self._driver.open_tasks
-        if self._ready < config.groups_per_update or self._waiting_on_old_tokens:
+        if not self._enough or self._waiting_on_old_tokens:
             return False
         # An update empties the cache, so it waits for a segment, unless the cache is empty anyway.
         segment_passed = decode_steps == 0 or decode_steps >= config.segment_tokens
@@ -132,7 +156,8 @@ class Pipeline:
         if config.synchronous and self._driver.open_tasks:
             return
         # While an update waits, the slots stay busy with the one after it, and no further ahead.
-        if self._ready >= (2 if self._interrupts else 1) * config.groups_per_update:
+        room = self._ready < 2 * config.groups_per_update if self._interrupts else not self._enough
+        if not (room or config.synchronous):
             return
         for _ in range(config.max_open_tasks - self._driver.open_tasks):
             self._open(self._next_serial)
@@ -147,22 +172,16 @@ class Pipeline:
         self._counts += output.counts
         if abandoned := sum(isinstance(result, Exception) for result in output.results.values()):
             self._counts["abandoned_tasks"] += abandoned
-        ready = self._ready
         for group in output.groups:
-            self._queue.append(
-                Finished.of(group, self._stage.chat, not roles or group.role in roles)
-            )
-        self._drop_stale()
-        self._barren_tasks = 0 if self._ready > ready else self._barren_tasks + len(output.results)
+            finished = Finished.of(group, self._stage.chat, not roles or group.role in roles)
+            self._queue.append(finished)
+            if finished.samples:
+                self._fruitful.add(finished.record["task"])
+                self._barren_tasks = 0
+        self._barren_tasks += len(output.results.keys() - self._fruitful)
+        self._fruitful -= output.results.keys()
         if self._barren_tasks >= self._config.patience:
             raise MarsjaxError(self._diagnosis())
-
-    def _drop_stale(self) -> None:
-        oldest = self._sampler.version - self._config.max_staleness
-        for index, group in enumerate(self._queue):
-            if group.samples and group.oldest_version < oldest:
-                self._queue[index] = dataclasses.replace(group, samples=[])
-                self._counts["stale_groups"] += 1
 
     def _diagnosis(self) -> str:
         means = role_metrics(self._queue)

@@ -1,5 +1,6 @@
 """When updates happen, with `svc` on a scripted sampler."""
 
+import collections
 import dataclasses
 import itertools
 
@@ -108,10 +109,32 @@ def test_updates_wait_for_a_group_that_is_held_back_until_its_tree_ends(segment_
     assert (0, "solver") in [(group.record["task"], group.record["role"]) for group in trained]
 
 
-def test_a_backlog_beyond_the_staleness_bound_is_dropped_and_counted():
-    updates = batches(lambda r, p, member: "45"[member], SINGLE, max_open_tasks=5, max_staleness=1)
-    counts = [metrics.get("stale_groups", 0) for _, metrics, _ in itertools.islice(updates, 3)]
-    assert counts == [0, 0, 3]
+@pytest.mark.parametrize("max_staleness", [0, 1, 8])
+def test_a_backlog_is_trained_in_time_and_no_stage_is_lost(max_staleness):
+    updates = batches(slow_verifiers, SVC, max_open_tasks=16, max_staleness=max_staleness)
+    trained = collections.defaultdict(list)
+    for batch, _, sampler in itertools.islice(updates, 30):
+        for group in batch:
+            trained[group.record["task"]] += roles([group])
+            assert sampler.version - group.oldest_version <= max_staleness
+    assert all(trained[task] == ["solver", "verifier", "corrector"] for task in range(16))
+
+
+def test_a_task_that_gave_a_group_early_does_not_try_the_patience():
+    settings = {"synchronous": True, "train_roles": ("solver",), "max_open_tasks": 8, "patience": 2}
+    batch, _, _ = next(batches(slow_verifiers, SVC, **settings))
+    assert roles(batch) == ["solver"] * 8
+
+
+def test_an_update_need_not_wait_for_scarce_groups():
+    def rarely_right(role, prompt, member):
+        return "45"[member] if "0\n" in prompt else "5"
+
+    for limit, expected in ((0, 3), (4, 1)):
+        batch, _, _ = next(
+            batches(rarely_right, SINGLE, groups_per_update=3, max_flat_groups=limit)
+        )
+        assert len(roles(batch)) == expected
 
 
 def test_only_the_chosen_roles_train_and_all_are_logged():
