@@ -63,26 +63,37 @@ _FULL = PromptSet(
 )
 
 
-def _checked_sum(a: int, b: int, claim: int) -> tuple[dict[str, str], str]:
-    fields = {"problem": f"What is {a} + {b}?", "solution": f"{a} + {b} = {claim}"}
-    return fields, f"It is {a + b}.\nVerdict: {'Correct' if claim == a + b else 'Incorrect'}"
-
-
-# A very small model follows examples, not instructions. The operands are 50 and over, so that no
-# example is one of the generated tasks.
+# A very small model follows examples, not instructions. Each has an operand over 50, so that none
+# is one of the generated tasks.
+_PASS, _FAIL = "Verdict: Correct", "Verdict: Incorrect"
+_RIGHT_SUM = {"problem": "What is 52 + 6?", "solution": "52 + 6 = 58"}
+_WRONG_SUM = {"problem": "What is 61 + 23?", "solution": "61 + 23 = 74", "report": _FAIL}
+_RIGHT_STORY = {
+    "problem": "A box has 70 eggs and gets 14 more. How many now?",
+    "solution": "It has 84.",
+}
+_UNFINISHED_STORY = {
+    "problem": "A shop has 7 pens and buys 55. How many has it?",
+    "solution": "To find the total, first we",
+    "report": _FAIL,
+}
 _BRIEF = PromptSet(
     solve=Prompt("{problem}"),
     verify=Prompt(
-        "{problem}\nCheck: {solution}",
+        "{problem}\nAnswer: {solution}\n\nVerdict: Correct or Incorrect?",
         system="Check the answer.",
         examples=(
-            _checked_sum(52, 6, 58),
-            _checked_sum(61, 23, 74),
-            _checked_sum(7, 55, 65),
-            _checked_sum(14, 70, 84),
+            (_RIGHT_SUM, _PASS),
+            (_UNFINISHED_STORY, _FAIL),
+            (_WRONG_SUM, _FAIL),
+            (_RIGHT_STORY, _PASS),
         ),
     ),
-    correct=Prompt("A wrong answer: {solution}\nReport: {report}\n\nTry again. {problem}"),
+    correct=Prompt(
+        "{problem}\nWrong: {solution}\n{report}\nWhat is the right answer?",
+        system="Give only the number.",
+        examples=((_WRONG_SUM, "It is 84."), (_UNFINISHED_STORY, "It is 62.")),
+    ),
 )
 
 PROMPTS = {"full": _FULL, "brief": _BRIEF}
