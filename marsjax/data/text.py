@@ -1,6 +1,7 @@
 """Reads a user's text file, however their editor encoded it."""
 
 import codecs
+import os
 import re
 
 from etils import epath
@@ -18,7 +19,7 @@ _MARKS = {
 def read_text(path: epath.PathLike) -> str:
     """UTF-8, or UTF-16 or -32 with a byte-order mark. Every line ending becomes a newline."""
     try:
-        data = epath.Path(path).expanduser().read_bytes()
+        data = epath.Path(os.path.expanduser(path)).read_bytes()
     except OSError as error:
         raise MarsjaxError(f"cannot read {path}: {error.strerror or first_line(error)}") from error
     encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")

@@ -143,7 +143,10 @@ class Decoder(nnx.Module):
             x = by_rows(x + layer.attention.out(mixed.reshape(*x.shape[:2], -1)))
             return (by_rows(x + layer.mlp(layer.mlp_norm(x))), state), None
 
-        x = by_rows(self.embedding[...][tokens].astype(dtype))
+        # Whole rows first, or the compiler replicates the result to move FSDP's split to the batch.
+        by_vocab = meshes.weight_sharding(mesh, ("vocab",), meshes.SAMPLER_LAYOUT)
+        embedding = jax.lax.with_sharding_constraint(self.embedding[...], by_vocab)
+        x = by_rows(embedding[tokens].astype(dtype))
         (x, state), _ = jax.lax.scan(
             jax.checkpoint(apply_layer, prevent_cse=False) if remat else apply_layer,
             (x, state),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -57,11 +58,11 @@ class _Progress(tqdm):
 
 
 def _find(name: str, patterns: list[str]) -> Path:
-    if (folder := Path(name).expanduser()).is_dir():
+    if os.path.isdir(folder := Path(os.path.expanduser(name))):
         return folder
     if name == "tiny":
         return tiny_model_folder()
-    require(not folder.exists(), "this is a file; name the folder that holds config.json")
+    require(not os.path.exists(folder), "this is a file; name the folder that holds config.json")
     require(not name.startswith((".", "/", "~")) and name.count("/") <= 1, "no such folder")
     try:
         return Path(

@@ -29,6 +29,11 @@ class Chat:
     def __init__(self, tokenizer: Any, end_tokens: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._end_tokens = end_tokens
+        self._template = re.sub(
+            r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""",
+            lambda call: repr(_TODAY.strftime(call[2])),
+            tokenizer.get_chat_template(),
+        )
         added = {token.content: (i, token) for i, token in tokenizer.added_tokens_decoder.items()}
         controls = {_THINK, _END_THINK} | {
             text
@@ -104,7 +109,7 @@ class Chat:
                 list(messages),
                 tokenize=False,
                 add_generation_prompt=opener,
-                strftime_now=_TODAY.strftime,
+                chat_template=self._template,
             )
         except jinja2.TemplateError as error:
             raise MarsjaxError(f"the model's chat template failed: {first_line(error)}") from error

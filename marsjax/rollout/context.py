@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import hashlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -101,17 +102,7 @@ class Context:
 
     async def grade(self, grader: Grader, turn: Turn, task: Task) -> float | None:
         """The reward for `turn`'s text: 0 if it is truncated or empty, and None on an outage."""
-        if turn.truncated or not turn.text:
-            return 0.0
-        try:
-            reward = await self.call(grader, turn.text, task.answers)
-        except Outage:
-            return None
-        require(
-            reward is None or isinstance(reward, int | float),
-            f"a grader must return a number or a bool, not {reward!r:.100}",
-        )
-        return None if reward is None else float(reward)
+        return await grade_text(self, grader, "" if turn.truncated else turn.text, task)
 
     def emit(self, group: Group) -> None:
         """Hands a group to the trainer at once. The rest of the task goes on."""
@@ -129,6 +120,20 @@ class Context:
     def _seed(self, purpose: int | str) -> int:
         name = f"{self._stage.seed}/{self._episode.serial}/{purpose}".encode()
         return int.from_bytes(hashlib.blake2b(name, digest_size=8).digest())
+
+
+async def grade_text(ctx: Context, grader: Grader, text: str, task: Task) -> float | None:
+    if not text:
+        return 0.0
+    try:
+        reward = await ctx.call(grader, text, task.answers)
+    except Outage:
+        return None
+    require(
+        reward is None or (isinstance(reward, int | float) and math.isfinite(reward)),
+        f"a grader must return a finite number or a bool, not {reward!r:.100}",
+    )
+    return None if reward is None else float(reward)
 
 
 def _with_history(messages: tuple[Message, ...]) -> tuple[Message, ...]:

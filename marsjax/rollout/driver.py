@@ -12,7 +12,7 @@ import numpy as np
 from marsjax.errors import MarsjaxError, Outage, PromptTooLong, first_line
 from marsjax.records import Reply, Request, RequestKey
 from marsjax.rollout.context import Context, Stage
-from marsjax.rollout.episode import Call, Entry, Episode
+from marsjax.rollout.episode import Call, Entry, Episode, describe
 from marsjax.rollout.groups import Group
 
 _CALL_THREADS = 64
@@ -77,7 +77,9 @@ class Driver:
         partial = {}
         if saved:
             episode.take_output()  # it was all handed over before the snapshot
-            partial = {int(n): [Reply(**r) for r in rs] for n, rs in saved["partial"].items()}
+            for number, pending in saved["partial"].items():
+                episode.expect(int(number), pending["request"])
+                partial[int(number)] = [Reply(**reply) for reply in pending["replies"]]
         self._settle(episode, 0, partial)
 
     def tick(self, start_new: bool = True) -> Output:
@@ -102,7 +104,10 @@ class Driver:
             for serial, episode in self._episodes.items()
         }
         for (serial, number), replies in self._sampler.unfinished().items():
-            tasks[str(serial)]["partial"][str(number)] = [vars(reply) for reply in replies]
+            tasks[str(serial)]["partial"][str(number)] = {
+                "request": describe(self._episodes[serial].waits[number].work),
+                "replies": [vars(reply) for reply in replies],
+            }
         return tasks
 
     def close(self) -> None:
@@ -124,7 +129,8 @@ class Driver:
             self._drop(episode)
             try:
                 self._output.results[episode.serial] = episode.main.result()
-            except (Outage, PromptTooLong) as error:
+            except* (Outage, PromptTooLong) as errors:  # a TaskGroup wraps them
+                error = errors.exceptions[0]
                 self._output.results[episode.serial] = error
             return
         for number, (work, _) in episode.waits.items():

@@ -55,14 +55,17 @@ class Episode:
         self.main = self._loop.create_task(main)
         self._run()
         for entry in journal:
-            wait = self.waits.get(entry["number"])
-            asked = describe(wait.work) if wait else "nothing"
-            require(
-                asked == entry["request"],
-                f"cannot resume task {self.serial}: its request {entry['number']} was "
-                f"{entry['request']}, and is now {asked}; the system or its flags have changed",
-            )
+            self.expect(entry["number"], entry["request"])
             self.deliver(entry["number"], entry["result"])
+
+    def expect(self, number: int, saved: str) -> None:
+        """Refuses to hand a saved result to a request that is not the one that it answered."""
+        asked = describe(self.waits[number].work) if number in self.waits else "nothing"
+        require(
+            asked == saved,
+            f"cannot resume task {self.serial}: its request {number} was {saved}, and is now "
+            f"{asked}; the system, its prompts or that role's settings have changed",
+        )
 
     def wait_for(self, work: Request | Call) -> asyncio.Future[Any]:
         wait = self.waits[self.next_number] = Wait(work, self._loop.create_future())
@@ -92,7 +95,8 @@ class Episode:
 def describe(work: Request | Call) -> str:
     """Names a request, with a digest that changes when what it asks for does."""
     if isinstance(work, Request):
-        name, content = f"generate({work.role})", [work.prompt, work.n]
+        settings = work.max_tokens, work.temperature, work.top_p, work.top_k, work.stop
+        name, content = f"generate({work.role})", [work.prompt, work.n, settings]
     else:
         name, content = f"call({work.name})", [work.args, list(work.kwargs.items())]
     # Only plain data is compared: another object's repr may hold an address.

@@ -3,10 +3,9 @@
 import abc
 import dataclasses
 
-from marsjax.errors import Outage
 from marsjax.options import Options, option
 from marsjax.records import Task
-from marsjax.rollout.context import Context, Grader
+from marsjax.rollout.context import Context, Grader, grade_text
 from marsjax.rollout.turns import Role
 from marsjax.tools.math_grader import grade_math
 
@@ -28,10 +27,7 @@ class System(Options, abc.ABC):
     async def evaluate(self, ctx: Context, task: Task) -> dict[str, float | None]:
         """One task's scores. Each name is averaged over the tasks that give it a number."""
         answer = await self.answer(ctx, task.question)
-        try:
-            return {"accuracy": await ctx.call(self.grader, answer, task.answers) if answer else 0}
-        except Outage:
-            return {"accuracy": None}
+        return {"accuracy": await grade_text(ctx, self.grader, answer, task)}
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         """An evaluation's row, from the means of `evaluate`'s scores."""

@@ -1,8 +1,9 @@
 """A training run's settings, gathered from the parts that they configure."""
 
 import dataclasses
+import inspect
 
-from marsjax.errors import require
+from marsjax.errors import MarsjaxError, require
 from marsjax.grpo import Objective
 from marsjax.learner.config import LearnerConfig, OptimizerConfig
 from marsjax.options import Options, option
@@ -57,6 +58,12 @@ class TrainConfig:
     def __post_init__(self) -> None:
         for name in ("model", "train_data"):
             require(getattr(self.run, name), f"--{name} is needed; try --flagfile=quickstart")
+        try:
+            inspect.signature(self.system.grader).bind("", ())
+        except TypeError as error:
+            raise MarsjaxError(f"--grader must take a text and its answers: {error}") from error
+        except ValueError:
+            pass  # a built-in need not tell its signature
         roles = self.role_names
         require(roles, f"--system={self.run.system} has no Role among its fields")
         for name in self.pipeline.train_roles:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-_TROUBLE = ("nonfinite_steps", "outages", "prompts_too_long", "stale_groups", "abandoned_tasks")
+_TROUBLE = ("nonfinite_steps", "outages", "prompts_too_long", "abandoned_tasks")
 
 
 def say(line: str) -> None:

@@ -1,5 +1,6 @@
 """Expands `--flagfile` arguments, by path or by a shipped config's name."""
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -25,8 +26,13 @@ def expand(arguments: Sequence[str], within: tuple[Path, ...] = ()) -> Iterator[
 
 def _find(name: str, within: tuple[Path, ...]) -> Path:
     beside = [outer.parent / name for outer in within[-1:]]
-    for path in (Path(name).expanduser(), *beside, _SHIPPED / f"{name}.flags", _SHIPPED / name):
-        if path.is_file():
+    for path in (
+        Path(os.path.expanduser(name)),
+        *beside,
+        _SHIPPED / f"{name}.flags",
+        _SHIPPED / name,
+    ):
+        if os.path.isfile(path):
             return path
     shipped = ", ".join(sorted(path.stem for path in _SHIPPED.glob("*.flags")))
     raise MarsjaxError(f"--flagfile={name}: no such file, and no such shipped config ({shipped})")

@@ -44,12 +44,13 @@ class Flags:
     def help(self) -> str:
         return self._values.get_help(include_special_flags=False).strip()
 
-    def as_text(self, changed_only: bool = False) -> dict[str, str]:
-        """Each flag's value, as it would be typed."""
-        chosen = (self._values[name] for name in sorted(self._values))
+    def as_text(self, *parts: str, changed_only: bool = False) -> dict[str, str]:
+        """Each flag's value as it would be typed, for some parts of `TrainConfig` or for all."""
+        by_part = self._values.flags_by_module_dict()
+        chosen = (flag for part in parts or self._parts for flag in by_part[part])
         return {
             flag.name: _text(flag.value)
-            for flag in chosen
+            for flag in sorted(chosen, key=lambda flag: flag.name)
             if flag.value is not None and (flag.value != flag.default or not changed_only)
         }
 
@@ -57,6 +58,9 @@ class Flags:
         for field, kind, default in _fields(owner):
             name = prefix + field.name
             if kind is Role:
+                require(
+                    isinstance(default, Role), f"the field {name!r} needs a Role as its default"
+                )
                 self._define(part, default, f"{name}_")
                 continue
             require(name not in self._values, f"the system's field {name!r} is already a flag")

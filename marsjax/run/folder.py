@@ -1,5 +1,6 @@
 """The run folder. It may be a bucket, so files are only ever written whole."""
 
+import itertools
 import json
 import math
 import os
@@ -46,15 +47,23 @@ class RunFolder:
                 f"{self.path} holds a run with a different --{name}; choose another --run_dir",
             )
 
-    def begin(self, flags: Mapping[str, str], step: int) -> None:
-        """Starts or resumes at `step`. What was logged after it will be played again."""
+    def begin(self, flags: Mapping[str, str], step: int) -> epath.Path | None:
+        """Starts or resumes at `step`. Sets aside what was logged after it, and says where."""
+        aside = None
+        if any(row["step"] > step for rows in self._logs.values() for row in rows):
+            names = (f"superseded/{number}" for number in itertools.count(1))
+            aside = next(name for name in names if not (self.path / name).exists())
+            for name in ("flags.txt", *_LOGS):
+                if (self.path / name).exists():
+                    self._write(f"{aside}/{name}", (self.path / name).read_text())
+            for path in list((self.path / "rollouts").glob("step_*.jsonl")):
+                if int(path.stem.removeprefix("step_")) > step:
+                    path.replace(self.path / aside / path.name)
         self._write("flags.txt", "".join(f"--{name}={text}\n" for name, text in flags.items()))
         for name, rows in self._logs.items():
             rows[:] = [row for row in rows if row["step"] <= step]
             self._write_rows(name, rows)
-        for path in (self.path / "rollouts").glob("step_*.jsonl"):
-            if int(path.stem.removeprefix("step_")) > step:
-                path.unlink()
+        return None if aside is None else self.path / aside
 
     def rows(self, log: str) -> list[dict[str, Any]]:
         return self._logs[log]

@@ -14,6 +14,7 @@ from typing import Any
 import marsjax
 from marsjax.errors import MarsjaxError, first_line, require
 from marsjax.rollout.system import System
+from marsjax.rollout.turns import Role
 from marsjax.systems.single import Single
 from marsjax.systems.svc import SolverVerifierCorrector
 
@@ -36,6 +37,15 @@ def find_system(name: str) -> type[System]:
         "__dataclass_fields__" in vars(found) or not inspect.get_annotations(found),
         f"--system={name} needs the decorator @dataclasses.dataclass(frozen=True)",
     )
+    for method in ("rollout", "answer", "evaluate"):
+        is_async = inspect.iscoroutinefunction(getattr(found, method))
+        require(is_async, f"--system={name}: {method} must be an async def")
+    for attribute, value in vars(found).items():
+        is_setting = attribute in found.__dataclass_fields__ or isinstance(value, Role)
+        require(
+            not is_setting or attribute in inspect.get_annotations(found),
+            f"--system={name}: {attribute} needs a type annotation, or dataclasses ignore it",
+        )
     return found
 
 
@@ -64,7 +74,7 @@ def _module(source: str) -> ModuleType:
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # as `python -m` would find it
         return importlib.import_module(source)
-    path = Path(source).expanduser().resolve()
+    path = Path(os.path.expanduser(source)).resolve()
     name = f"{path.stem}_{hashlib.blake2b(bytes(path), digest_size=4).hexdigest()}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)

@@ -6,7 +6,8 @@ import hashlib
 import json
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 from absl import logging
@@ -20,6 +21,7 @@ from marsjax.rollout.chat import Chat
 from marsjax.rollout.context import Stage
 from marsjax.rollout.driver import Driver
 from marsjax.rollout.evaluation import evaluate
+from marsjax.rollout.ledger import Finished
 from marsjax.rollout.pipeline import Pipeline
 from marsjax.run import display
 from marsjax.run.checkpoints import Checkpoints
@@ -28,7 +30,7 @@ from marsjax.run.flags import Flags
 from marsjax.run.folder import RunFolder
 from marsjax.sampler.sampler import Sampler
 
-_FREE_TO_CHANGE = ("steps", "checkpoint_every", "keep_checkpoints", "patience", "mesh")
+_FREE_TO_CHANGE = re.compile(r"steps|mesh|patience|checkpoint_every|keep_checkpoints|eval_.*")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -49,6 +51,7 @@ class Training:
         self._order = TaskOrder(load_tasks(run.train_data), run.seed)
         held_out = load_tasks(evaluation.eval_data) if evaluation.eval_data else []
         self._held_out = held_out[: evaluation.eval_tasks or None]
+        self._eval_settings = _digest(flags.as_text("system", "evaluation", changed_only=True))
         model = open_model(run.model)
         self._stage = Stage(Chat(model.tokenizer, model.end_tokens), str(run.seed), config.longest)
         blueprint = Blueprint.of(config, model, devices)
@@ -60,50 +63,76 @@ class Training:
         }
         self.folder = RunFolder(self._flags["run_dir"], identity)
         display.say(f"{self.folder.path}: {blueprint.describe()}")
+        self._checkpoints = Checkpoints(self.folder.path / "checkpoints", run.keep_checkpoints)
         self.engine = Engine(config, model, blueprint)
 
     def run(self) -> None:
         config, engine, run = self.config, self.engine, self.config.run
-        checkpoints = Checkpoints(self.folder.path / "checkpoints", run.keep_checkpoints)
-        step = checkpoints.latest_step() or 0
+        step = self._checkpoints.latest_step() or 0
         sampler = engine.sampler(self._stage.chat.decode, version=step)
         pipeline = Pipeline(
             config.pipeline, config.system, self._order.task_at, sampler, self._stage
         )
-        with contextlib.closing(checkpoints), contextlib.closing(pipeline):
-            if step:
-                engine.learning.state, host = checkpoints.restore(step, engine.learning.state)
-                pipeline.restore(host["pipeline"])
-                display.say(f"resuming at step {step} of {run.steps}")
-            self.folder.begin(self._flags, step)
+        with contextlib.closing(self._checkpoints), contextlib.closing(pipeline):
+            self._resume(step, pipeline)
             engine.refresh_sampler()
-            self._evaluate_if_due(step)
-
-            while step < run.steps:
-                self._play_and_update(pipeline, sampler, step)
+            while True:
+                with self._checkpoint(step, pipeline):
+                    self._stop_if_diverged()
+                    self._evaluate_if_due(step)
+                    if step >= run.steps:
+                        return
+                    batch, row = self._play(pipeline, sampler)
+                self._update(step, batch, row)
                 step += 1
                 sampler.restart(version=step)
-                self._stop_if_diverged()
-                if step == run.steps or _every(run.checkpoint_every, step):
-                    checkpoints.save(step, engine.learning.state, {"pipeline": pipeline.snapshot()})
-                self._evaluate_if_due(step)
 
-    def _play_and_update(self, pipeline: Pipeline, sampler: Sampler, step: int) -> None:
-        config, started, counts = self.config, time.monotonic(), sampler.counts.copy()
-        wanted = None if config.pipeline.synchronous else config.pipeline.groups_per_update
+    def _resume(self, step: int, pipeline: Pipeline) -> None:
+        self._first_step, learning = step, self.engine.learning
+        if step:
+            learning.state, host = self._checkpoints.restore(step, learning.state)
+            pipeline.restore(host["pipeline"])
+            display.say(f"resuming at step {step}")
+        if aside := self.folder.begin(self._flags, step):
+            display.say(
+                f"no checkpoint holds the updates after step {step}; their logs are in {aside}"
+            )
+
+    @contextlib.contextmanager
+    def _checkpoint(self, step: int, pipeline: Pipeline) -> Iterator[None]:
+        """Saves this moment now if a save is due, and otherwise if what follows it fails."""
+        run, host = self.config.run, {"pipeline": pipeline.snapshot()}
+
+        def save() -> None:
+            if step > (self._checkpoints.latest_step() or 0):
+                self._checkpoints.save(step, self.engine.learning.state, host)
+
+        if step == run.steps or _every(run.checkpoint_every, step):
+            save()
+        try:
+            yield
+        except BaseException:
+            save()
+            raise
+
+    def _play(self, pipeline: Pipeline, sampler: Sampler) -> tuple[list[Finished], dict[str, Any]]:
+        settings, started, counts = self.config.pipeline, time.monotonic(), sampler.counts.copy()
+        wanted = None if settings.synchronous else settings.groups_per_update
         with tqdm(total=wanted, desc="playing", unit="group", leave=False, disable=None) as bar:
-            batch, rollout_metrics = pipeline.next_batch(lambda ready: bar.update(ready - bar.n))
-        played = time.monotonic()
+            batch, metrics = pipeline.next_batch(lambda ready: bar.update(ready - bar.n))
+        seconds = time.monotonic() - started
+        return batch, {**metrics, **sampler.counts - counts, "seconds/rollout": seconds}
+
+    def _update(self, step: int, batch: list[Finished], played: dict[str, Any]) -> None:
+        config, started = self.config, time.monotonic()
         groups = [group.samples for group in batch if group.samples]
         rate = config.optimizer.rate_at(step, config.run.steps)
         row = {
             "step": step + 1,
             **self.engine.update(groups, step, rate),
             "groups": len(groups),
-            **rollout_metrics,
-            **sampler.counts - counts,
-            "seconds/rollout": played - started,
-            "seconds/update": time.monotonic() - played,
+            **played,
+            "seconds/update": time.monotonic() - started,
         }
         self.folder.write_rollouts(step + 1, [group.record for group in batch])
         self.folder.append("metrics.jsonl", row)
@@ -111,12 +140,13 @@ class Training:
 
     def _evaluate_if_due(self, step: int) -> None:
         """Only between updates, when the cache is empty and so free for another sampler."""
-        settings = self.config.evaluation
-        due = step in (0, self.config.run.steps) or _every(settings.eval_every, step)
-        if not (due and self._held_out) or any(
-            r["step"] == step for r in self.folder.rows("eval.jsonl")
-        ):
+        config, settings = self.config, self.config.evaluation
+        due = step == 0 or step >= config.run.steps or _every(settings.eval_every, step)
+        label = {"step": step, "data": settings.eval_data, "settings": self._eval_settings}
+        done = any(label.items() <= row.items() for row in self.folder.rows("eval.jsonl"))
+        if done or not (due and self._held_out):
             return
+        started, shapes = time.monotonic(), self.engine.sampling.setup.shapes
         sampling = {
             "temperature": settings.eval_temperature,
             "top_p": settings.eval_top_p,
@@ -124,22 +154,16 @@ class Training:
         }
         stage = dataclasses.replace(self._stage, seed=f"{self._stage.seed}/eval", sampling=sampling)
         sampler = self.engine.sampler(stage.chat.decode, step)
-        driver = Driver(sampler, stage, self.config.pipeline.deterministic)
-        shapes = self.engine.sampling.setup.shapes
-        started = time.monotonic()
-        scores = evaluate(
-            self.config.system,
-            self._held_out,
-            driver,
-            2 * shapes.replicas * shapes.slot_buckets[-1],
-        )
-        row = {"step": step, **scores, "seconds": time.monotonic() - started}
+        driver = Driver(sampler, stage, config.pipeline.deterministic)
+        open_tasks = 2 * shapes.replicas * config.sampler.slots
+        scores = evaluate(config.system, self._held_out, driver, open_tasks)
+        row = {**label, **scores, "seconds": time.monotonic() - started}
         self.folder.append("eval.jsonl", row)
         display.say(display.evaluation_line(row))
 
     def _stop_if_diverged(self) -> None:
         limit = self.config.run.max_nonfinite_updates
-        latest = self.folder.rows("metrics.jsonl")[-limit:]
+        latest = self.folder.rows("metrics.jsonl")[self._first_step :][-limit:]
         require(
             sum(bool(row["nonfinite_steps"]) for row in latest) < limit,
             f"{limit} updates in a row had a non-finite gradient and were not applied; "
@@ -153,7 +177,11 @@ def _every(period: int, step: int) -> bool:
 
 def _default_run_dir(flags: Flags) -> str:
     """The same command finds its own folder again, and another command gets another."""
-    chosen = {k: v for k, v in flags.as_text(changed_only=True).items() if k not in _FREE_TO_CHANGE}
-    digest = hashlib.blake2b(json.dumps(chosen).encode(), digest_size=3).hexdigest()
+    changed = flags.as_text(changed_only=True)
+    chosen = {name: changed[name] for name in changed if not _FREE_TO_CHANGE.fullmatch(name)}
     system = re.split(r"\W", flags.as_text()["system"])[-1]
-    return f"runs/{system}-{digest}"
+    return f"runs/{system}-{_digest(chosen)}"
+
+
+def _digest(flags: dict[str, str]) -> str:
+    return hashlib.blake2b(json.dumps(flags).encode(), digest_size=4).hexdigest()

@@ -24,7 +24,7 @@ Cache = Float[Array, "replicas layers*pages page_size 2*kv_heads head_dim"]
 
 _BY_REPLICA = P(meshes.BATCH)
 _CACHE = P(meshes.BATCH, None, None, "tensor")
-_HEADS = P(meshes.BATCH, None, "tensor")
+_BY_TENSOR = P(meshes.BATCH, None, "tensor")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +102,9 @@ def decode(
         )
         hidden, cache = _forward(setup, decoder, cache, feed)
         logits = product("rsd,vd->rsv", hidden, decoder.unembedding(setup.dtype))
-        logits = jax.lax.with_sharding_constraint(logits, meshes.batch_sharding(setup.mesh))
+        # Split first and then gathered, or the compiler gathers the output matrix instead.
+        for spec in (_BY_TENSOR, _BY_REPLICA):
+            logits = jax.lax.with_sharding_constraint(logits, NamedSharding(setup.mesh, spec))
         tokens, logprobs = draw(
             logits[..., : setup.vocab_size],
             jax.vmap(jax.vmap(_uniforms))(command.keys, positions),
@@ -139,8 +141,8 @@ def _forward(
 
     @jax.shard_map(
         mesh=setup.mesh,
-        in_specs=(_BY_REPLICA, _CACHE, P(), _HEADS, _HEADS, _HEADS),
-        out_specs=(_CACHE, _HEADS),
+        in_specs=(_BY_REPLICA, _CACHE, P(), _BY_TENSOR, _BY_TENSOR, _BY_TENSOR),
+        out_specs=(_CACHE, _BY_TENSOR),
         check_vma=False,
     )
     def attend(feed: Any, cache: Array, layer: Array, q: Array, k: Array, v: Array) -> Any:

@@ -53,7 +53,11 @@ class Sampler:
         }
 
     def unfinished(self) -> dict[RequestKey, list[Reply]]:
-        return {key: [copy.deepcopy(s.reply) for s in group] for key, group in self._groups.items()}
+        """Copies of the replies of every request that has not been returned."""
+        return {
+            key: [Reply(**{k: copy.copy(v) for k, v in vars(s.reply).items()}) for s in group]
+            for key, group in self._groups.items()
+        }
 
     def step(self, start_new: bool = True) -> list[tuple[RequestKey, list[Reply]]]:
         """Decodes one chunk, and returns the requests whose last reply ended in it."""

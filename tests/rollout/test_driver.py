@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 
-from marsjax import Group, MarsjaxError, Outage, Role
+from marsjax import Group, MarsjaxError, Outage, PromptTooLong, Role
 from marsjax.rollout.driver import Driver
 from tests.support.scripted import TASK, Cut, ScriptedSampler, play, user
 
@@ -78,6 +78,24 @@ def test_an_outage_is_no_reward_and_is_counted(error):
 
     rewards, _, counts = play(main, ScriptedSampler(lambda r, p, member: ["4", Cut("4")][member]))
     assert rewards == [None, 0.0] and counts == {"outages": 1}
+
+
+def test_a_long_prompt_inside_a_task_group_ends_only_its_task():
+    async def main(ctx):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(ctx.generate(Role("solver", max_prompt_tokens=1), [user("?")]))
+
+    assert isinstance(play(main, echo())[0], PromptTooLong)
+
+
+@pytest.mark.parametrize("reward", [float("nan"), "yes"])
+def test_a_reward_that_is_no_number_is_refused(reward):
+    async def main(ctx):
+        [turn] = await ctx.generate(ROLE, [user("?")])
+        await ctx.grade(lambda *_: reward, turn, TASK)
+
+    with pytest.raises(MarsjaxError, match="finite number"):
+        play(main, echo())
 
 
 def test_a_bug_in_a_tool_stops_the_run():

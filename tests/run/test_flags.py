@@ -28,6 +28,16 @@ class Undecorated(Poet):
 class Clash(Poet):
     steps: int = 1
 
+class Bare(Poet):
+    verses = 9
+
+class Blocking(Poet):
+    def rollout(self, ctx, task): ...
+
+@dataclasses.dataclass(frozen=True)
+class Roleless(Poet):
+    judge: marsjax.Role | None = None
+
 class Mute(marsjax.System): ...
 """
 
@@ -77,6 +87,9 @@ def test_a_users_system_brings_its_own_flags(custom):
     [
         ("Undecorated", "needs the decorator"),
         ("Clash", "'steps' is already a flag"),
+        ("Bare", "verses needs a type annotation"),
+        ("Blocking", "rollout must be an async def"),
+        ("Roleless", "'judge' needs a Role"),
         ("Mute", "must define answer and rollout"),
         ("always", "not a subclass"),
         ("Absent", "has no attribute 'Absent'"),

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from marsjax import MarsjaxError, cli
+from marsjax.rollout.pipeline import Pipeline
 from marsjax.run.flags import Flags
 from marsjax.run.train import Training
 from tests.support.commands import read_rows, run_script
@@ -99,11 +100,53 @@ def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(unbroken, halfway):
     tasks = saved["open_tasks"].values()
     assert any(task["journal"] for task in tasks)
     assert any(
-        r["tokens"] and not r["finish"] for t in tasks for g in t["partial"].values() for r in g
+        r["tokens"] and not r["finish"]
+        for t in tasks
+        for g in t["partial"].values()
+        for r in g["replies"]
     )
     assert_trees_close(state_of(train(halfway)), unbroken[1], 0)
     for log in ("metrics.jsonl", "eval.jsonl", "rollouts/step_000004.jsonl"):
         assert untimed(halfway / log) == untimed(unbroken[0] / log)
+
+
+def test_logs_that_no_checkpoint_holds_are_set_aside_and_not_lost(unbroken, halfway):
+    train(halfway, "--steps=0")
+    assert [row["step"] for row in read_rows(halfway / "metrics.jsonl")] == [1, 2]
+    assert [row["step"] for row in read_rows(halfway / "eval.jsonl")] == [0, 2]
+    aside = halfway / "superseded/1"
+    assert read_rows(aside / "metrics.jsonl") == read_rows(unbroken[0] / "metrics.jsonl")
+    assert (aside / "step_000003.jsonl").exists()
+
+
+def test_a_finished_run_is_evaluated_again_only_with_other_settings(unbroken, tmp_path):
+    run_dir = shutil.copytree(unbroken[0], tmp_path / "run")
+    train(run_dir)
+    train(run_dir, "--eval_solver_only")
+    rows = read_rows(run_dir / "eval.jsonl")
+    assert [(row["step"], "accuracy" in row) for row in rows] == [(0, True), (4, True), (4, False)]
+
+
+@pytest.mark.parametrize("error", [MarsjaxError("no signal"), KeyboardInterrupt()])
+def test_a_run_that_stops_while_playing_keeps_its_updates(unbroken, tmp_path, monkeypatch, error):
+    next_batch = Pipeline.next_batch
+
+    def fail_in_the_fourth(pipeline, progress):
+        batch = next_batch(pipeline, progress)
+        if len(read_rows(tmp_path / "metrics.jsonl")) == 3:
+            raise error
+        return batch
+
+    with monkeypatch.context() as patch, pytest.raises(type(error)):
+        patch.setattr(Pipeline, "next_batch", fail_in_the_fourth)
+        train(tmp_path)
+    assert (tmp_path / "checkpoints/3").is_dir()
+    assert_trees_close(state_of(train(tmp_path)), unbroken[1], 0)
+
+
+def test_unfinished_replies_are_not_resumed_under_other_settings(halfway):
+    with pytest.raises(MarsjaxError, match=r"cannot resume task .*generate\(solver\)"):
+        train(halfway, "--solver_max_tokens=2")
 
 
 def test_evaluating_does_not_change_what_is_learnt(unbroken, tmp_path):
@@ -182,6 +225,11 @@ def test_a_later_format_is_refused(halfway, name):
         ("--train_roles=judge", "'judge' is not one of solver, verifier, corrector"),
         ("--system=debate", "expected single, svc"),
         ("--grader=math:pi", "is not a function"),
+        ("--grader=os.path:basename", "must take a text and its answers"),
+        ("--flagfile=~nobody-at-all/a", "no such file"),
+        ("--train_data=~nobody-at-all/a", "cannot read"),
+        pytest.param("--model=/" + "x" * 300, "no such folder", id="long-path"),
+        ("--run_dir=/dev/null/run", "cannot write"),
         ("--flagfile=absent", "no such shipped config"),
         ("stray", "unexpected argument 'stray'"),
         ("--train_data=absent.jsonl", "cannot read absent.jsonl"),

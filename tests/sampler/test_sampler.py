@@ -1,17 +1,20 @@
 """The real sampler, on the tiny model, against a plain forward pass."""
 
 import dataclasses
+import re
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from marsjax.mesh import batch_shards
+from marsjax.mesh import batch_shards, put_batch
 from marsjax.records import Request
+from marsjax.sampler.commands import decode_command
 from marsjax.sampler.config import SamplerConfig, plan_shapes
 from marsjax.sampler.device import SamplerDevice
-from marsjax.sampler.programs import Setup
+from marsjax.sampler.programs import Setup, decode
 from marsjax.sampler.sampler import Sampler
+from marsjax.sampler.scheduler import Plan
 from tests.support.models import EIGHT, lively, mesh_of, plain_logprobs, tiny
 
 ROOMY = SamplerConfig(slots=12, decode_steps=3, prefill_tokens=40, page_size=4)
@@ -89,6 +92,16 @@ def test_eight_devices_equal_one():
     for key, replies in one.items():
         logprobs = [reply.logprobs for reply in many[key]]
         np.testing.assert_allclose(logprobs, [reply.logprobs for reply in replies], atol=1e-4)
+
+
+def test_decoding_gathers_logits_and_no_weight():
+    _, device = start(**EIGHT)
+    command = put_batch(
+        decode_command([Plan([], [], [])] * 4, device.setup.shapes), mesh_of(**EIGHT)
+    )
+    program = decode.lower(device.setup, device._weights, device._cache, command).compile()
+    gathered = re.findall(r"f32\[([\d,]+)\]\S* all-gather", program.as_text())
+    assert gathered and not any({"32", "64"} & set(shape.split(",")) for shape in gathered)
 
 
 @pytest.mark.parametrize("length", [17, 18])
