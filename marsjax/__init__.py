@@ -12,6 +12,7 @@ from marsjax.rollout.groups import Group
 from marsjax.rollout.system import System
 from marsjax.rollout.turns import Role, Turn
 from marsjax.tools.math_grader import grade_math
+from marsjax.tools.qa_graders import grade_exact, grade_f1
 
 __all__ = [
     "Context",
@@ -23,6 +24,8 @@ __all__ = [
     "System",
     "Task",
     "Turn",
+    "grade_exact",
+    "grade_f1",
     "grade_math",
     "load_tasks",
     "option",

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from marsjax import environment
 from marsjax.errors import MarsjaxError
 
-_COMMANDS = {"train": "train a system by GRPO"}
+_COMMANDS = {"train": "train a system by GRPO", "index": "build a search index of a corpus"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

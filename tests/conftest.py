@@ -43,6 +43,27 @@ def smollm():
     return name
 
 
+@pytest.fixture(scope="session")
+def sandbox():
+    from marsjax import MarsjaxError
+    from marsjax.tools.sandbox import PythonTool
+
+    tool = PythonTool(seconds=3, memory_bytes=2**29)
+    try:
+        tool.check()
+    except MarsjaxError as error:
+        _unavailable(str(error))
+    return tool
+
+
+@pytest.fixture(autouse=True)
+def _private_cache(tmp_path_factory, monkeypatch):
+    from huggingface_hub import constants
+
+    monkeypatch.setenv("HF_HOME", constants.HF_HOME)  # which would otherwise move too
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _one_compilation_for_equal_programs(tmp_path_factory):
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))

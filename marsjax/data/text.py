@@ -1,8 +1,11 @@
 """Reads a user's text file, however their editor encoded it."""
 
 import codecs
+import gzip
 import os
 import re
+from pathlib import Path
+from typing import Any
 
 from etils import epath
 
@@ -22,9 +25,8 @@ def read_text(path: epath.PathLike) -> str:
         data = epath.Path(os.path.expanduser(path)).read_bytes()
     except OSError as error:
         raise MarsjaxError(f"cannot read {path}: {error.strerror or first_line(error)}") from error
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise MarsjaxError(
@@ -32,3 +34,19 @@ def read_text(path: epath.PathLike) -> str:
         ) from error
     require("\0" not in text, f"{path} holds NUL bytes, so it is not UTF-8 text; save it as UTF-8")
     return re.sub(r"\r\n?", "\n", text)
+
+
+def open_text(path: Path) -> Any:
+    """As `read_text`, but as a stream, and through gzip if the name ends in .gz."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rb") as file:
+        return opener(path, "rt", encoding=_encoding(file.read(4)))
+
+
+def well_formed(text: str) -> str:
+    """JSON can carry half a surrogate pair, which neither UTF-8 nor any tokenizer accepts."""
+    return text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text)
+
+
+def _encoding(start: bytes) -> str:
+    return next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")

@@ -40,8 +40,9 @@ class OptimizerConfig(Options):
 class LearnerConfig(Options):
     loss_mean: str = option(
         "token",
-        "token: a mean over all trained tokens. sample: over a sample's tokens, then over samples.",
-        choices=("token", "sample"),
+        "token: a mean over all trained tokens. sample: over a sample's tokens, then over samples. "
+        "role: the sum of each role's sample mean, in which groups with equal rewards count.",
+        choices=("token", "sample", "role"),
     )
     mini_batches: int = option(1, "Optimiser steps that share an update's groups.", minimum=1)
     row_lengths: tuple[int, ...] = option(

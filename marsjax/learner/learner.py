@@ -1,7 +1,7 @@
 """One update: weigh and pack the groups, send the micro-batches, and sum up what happened."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,12 +24,22 @@ class Learner:
         self._row_lengths = row_lengths
 
     def update(
-        self, groups: Sequence[Sequence[Sample]], version: int, rate: float
+        self,
+        groups: Sequence[Sequence[Sample]],
+        version: int,
+        rate: float,
+        flat: Mapping[str, float] | None = None,
     ) -> dict[str, Any]:
-        """Trains the weights of `version` on `groups`, and returns the update's metrics."""
+        """Trains the weights of `version` on `groups`, and returns the update's metrics.
+
+        `flat` counts, by role, the samples of groups with equal rewards. They cost no compute.
+        """
         count = min(self._config.mini_batches, len(groups))
+        share = {role: samples / count for role, samples in (flat or {}).items()}
         # All are scored before the first step, which would change the old log-probs.
-        parts = [self._prepare(groups[part::count], needs_old=part > 0) for part in range(count)]
+        parts = [
+            self._prepare(groups[part::count], share, needs_old=part > 0) for part in range(count)
+        ]
         tally, losses, steps = _Tally(version), [], []
         with tqdm(total=sum(map(len, parts)), desc="update", leave=False, disable=None) as bar:
             for part in parts:
@@ -48,9 +58,11 @@ class Learner:
             **tally.metrics(),
         }
 
-    def _prepare(self, groups: Sequence[Sequence[Sample]], needs_old: bool) -> list[Packed]:
+    def _prepare(
+        self, groups: Sequence[Sequence[Sample]], flat: Mapping[str, float], needs_old: bool
+    ) -> list[Packed]:
         samples = [sample for group in groups for sample in group]
-        weights = token_weights(samples, self._config.loss_mean)
+        weights = token_weights(samples, self._config.loss_mean, flat)
         rows = meshes.batch_shards(self._device.setup.mesh)
         return [self._scored(p, needs_old) for p in pack(samples, weights, self._row_lengths, rows)]
 
@@ -64,12 +76,18 @@ class Learner:
         return packed._replace(batch=batch._replace(targets=batch.targets._replace(**columns)))
 
 
-def token_weights(samples: Sequence[Sample], loss_mean: str) -> list[float]:
+def token_weights(
+    samples: Sequence[Sample], loss_mean: str, flat: Mapping[str, float] | None = None
+) -> list[float]:
     """Each sample's weight for one token, with one denominator for all micro-batches."""
     lengths = [len(sample.sampled) for sample in samples]
     if loss_mean == "token":
         return [1 / sum(lengths)] * len(samples)
-    return [1 / (len(samples) * length) for length in lengths]
+    if loss_mean == "sample":
+        return [1 / (len(samples) * length) for length in lengths]
+    members = collections.Counter(sample.role for sample in samples)
+    totals = {role: count + (flat or {}).get(role, 0) for role, count in members.items()}
+    return [1 / (totals[sample.role] * len(sample.sampled)) for sample in samples]
 
 
 class _Tally:

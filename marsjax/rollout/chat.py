@@ -8,6 +8,7 @@ from typing import Any
 
 import jinja2
 
+from marsjax.data.text import well_formed
 from marsjax.errors import MarsjaxError, first_line
 from marsjax.rollout.turns import Message, Turn
 
@@ -46,9 +47,12 @@ class Chat:
         self._anchor = "\n" if self.decode(self._ids("\n") + self._ids("a")) == "\n a" else ""
         without_opener = self._render([_QUESTION], opener=False)
         self._opener = self._render([_QUESTION]).removeprefix(without_opener)
+        self.tool_format = "qwen" if self._asks_for_json_calls() else None
 
-    def encode(self, messages: Sequence[Message], opening: str = "") -> tuple[int, ...]:
-        """The prompt for the next reply. `opening` is the system's own markup, not escaped."""
+    def encode(
+        self, messages: Sequence[Message], opening: str = "", tools: Sequence[Any] = ()
+    ) -> tuple[int, ...]:
+        """The prompt for the next reply. `opening` and `tools` are the system's, not escaped."""
         last = max((i for i, m in enumerate(messages) if isinstance(m, Turn)), default=-1)
         written = [_checked(message) for message in messages[last + 1 :]]
         used = set(opening).union(*(message["content"] for message in written))
@@ -59,7 +63,7 @@ class Chat:
             {**m, "content": self._controls.sub(rf"\g<0>{mark}", m["content"])} for m in written
         ]
         if last < 0:
-            first, *rest = (self._render(escaped) + opening).split(mark)
+            first, *rest = (self._render(escaped, tools=tools) + opening).split(mark)
             return (*self._ids(first), *self._piece_ids(rest))
 
         # Rendering the turn again could drop its thinking or encode it differently.
@@ -89,6 +93,14 @@ class Chat:
             thinking, text = thinking + text, ""
         return thinking.strip().removeprefix(_THINK).strip(), text.strip()
 
+    def _asks_for_json_calls(self) -> bool:
+        tool = {"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}
+        try:
+            prompt = self._render([_QUESTION], tools=[tool])
+        except MarsjaxError:
+            return False
+        return bool(re.search(r'<tool_call>\s*\{"name"', prompt))
+
     def _split_thinking(self, tokens: list[int]) -> tuple[str, bool, str, bool]:
         """What precedes the last end of thinking, if any; what follows; whether that thinks."""
         if len(self._think_ids) < 2:
@@ -103,10 +115,13 @@ class Chat:
     def _continuation(self, tokens: list[int]) -> str:
         return self.decode(self._ids(self._anchor) + tokens).removeprefix(self._anchor)
 
-    def _render(self, messages: Sequence[Mapping[str, str]], opener: bool = True) -> str:
+    def _render(
+        self, messages: Sequence[Mapping[str, str]], opener: bool = True, tools: Sequence[Any] = ()
+    ) -> str:
         try:
             return self._tokenizer.apply_chat_template(
                 list(messages),
+                tools=list(tools) or None,
                 tokenize=False,
                 add_generation_prompt=opener,
                 chat_template=self._template,
@@ -115,9 +130,7 @@ class Chat:
             raise MarsjaxError(f"the model's chat template failed: {first_line(error)}") from error
 
     def _ids(self, text: str) -> list[int]:
-        # JSON can carry half a surrogate pair, which no tokenizer accepts.
-        text = re.sub("[\ud800-\udfff]", "\ufffd", text)
-        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return self._tokenizer.encode(well_formed(text), add_special_tokens=False, verbose=False)
 
     def _piece_ids(self, pieces: Sequence[str]) -> list[int]:
         anchor, ids = self._ids(self._anchor), []

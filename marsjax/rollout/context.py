@@ -48,10 +48,12 @@ class Context:
         n: int = 1,
         opening: str = "",
         parent: Turn | None = None,
+        tools: Sequence[Mapping[str, Any]] = (),
     ) -> list[Turn]:
         """Samples `n` replies to one prompt, each of which starts with `opening`.
 
-        `parent` is the turn that this prompt was made from, for the rollout logs.
+        `parent` is the turn that this prompt was made from, for the rollout logs. `tools` are
+        JSON schemas for the chat template; a turn that is continued has its own already.
         Raises `PromptTooLong` if the prompt is over the role's limit.
         """
         if n < 1 or not messages or isinstance(messages, str):
@@ -62,7 +64,7 @@ class Context:
             "system's own roles do; make it a field of the system",
         )
         history = _with_history(tuple(messages))
-        prompt = self._stage.chat.encode(history, opening)
+        prompt = self._stage.chat.encode(history, opening, tools)
         if len(prompt) > role.max_prompt_tokens:
             self._episode.counts[f"prompts_too_long/{role.name}"] += 1
             raise PromptTooLong(
@@ -100,9 +102,33 @@ class Context:
             raise Outage(outcome["outage"])
         return copy.deepcopy(outcome["value"])  # the journal keeps the original
 
-    async def grade(self, grader: Grader, turn: Turn, task: Task) -> float | None:
-        """The reward for `turn`'s text: 0 if it is truncated or empty, and None on an outage."""
-        return await grade_text(self, grader, "" if turn.truncated else turn.text, task)
+    async def grade(self, grader: Grader, reply: Turn | str, task: Task) -> float | None:
+        """The reward for a text or a turn's: 0 if it is empty or truncated, None on an outage."""
+        text = reply if isinstance(reply, str) else "" if reply.truncated else reply.text
+        if not text:
+            return 0.0
+        try:
+            reward = await self.call(grader, text, task.answers)
+        except Outage:
+            return None
+        require(
+            reward is None or (isinstance(reward, int | float) and math.isfinite(reward)),
+            f"a grader must return a finite number or a bool, not {reward!r:.100}",
+        )
+        return None if reward is None else float(reward)
+
+    def count_tokens(self, messages: Sequence[Message]) -> int:
+        """The length of the prompt that `generate` would make of `messages`."""
+        return len(self._stage.chat.encode(_with_history(tuple(messages))))
+
+    @property
+    def tool_format(self) -> str | None:
+        """The name "qwen" if the chat template asks for calls as JSON in <tool_call> tags."""
+        return self._stage.chat.tool_format
+
+    def count(self, name: str, amount: int = 1) -> None:
+        """Adds to `count/<name>` in the next update's row of metrics."""
+        self._episode.counts[f"count/{name}"] += amount
 
     def emit(self, group: Group) -> None:
         """Hands a group to the trainer at once. The rest of the task goes on."""
@@ -120,20 +146,6 @@ class Context:
     def _seed(self, purpose: int | str) -> int:
         name = f"{self._stage.seed}/{self._episode.serial}/{purpose}".encode()
         return int.from_bytes(hashlib.blake2b(name, digest_size=8).digest())
-
-
-async def grade_text(ctx: Context, grader: Grader, text: str, task: Task) -> float | None:
-    if not text:
-        return 0.0
-    try:
-        reward = await ctx.call(grader, text, task.answers)
-    except Outage:
-        return None
-    require(
-        reward is None or (isinstance(reward, int | float) and math.isfinite(reward)),
-        f"a grader must return a finite number or a bool, not {reward!r:.100}",
-    )
-    return None if reward is None else float(reward)
 
 
 def _with_history(messages: tuple[Message, ...]) -> tuple[Message, ...]:

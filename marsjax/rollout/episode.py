@@ -22,7 +22,8 @@ class Call:
 
     @property
     def name(self) -> str:
-        return getattr(self.function, "__qualname__", type(self.function).__qualname__)
+        function = getattr(self.function, "func", self.function)  # a partial's
+        return getattr(function, "__qualname__", type(function).__qualname__)
 
 
 class Entry(TypedDict):

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import statistics
 from collections.abc import Sequence
+from typing import Any
 
 from marsjax.rollout.turns import Turn
 
@@ -40,6 +41,13 @@ class Group:
             raise ValueError(f"a group's turns must have one role, not {sorted(roles)}")
         values = tuple(None if reward is None else float(reward) for reward in rewards)
         return cls(tuple(turns), values, _advantages(values), tuple(unparsed))
+
+    def select(self, indices: Sequence[int]) -> "Group":
+        """These members, repeats allowed, with the advantages that they had in the whole group."""
+        if not len(indices):
+            raise ValueError("a group needs at least one member")
+        columns: Any = (tuple(column[i] for i in indices) for column in vars(self).values())
+        return Group(*columns)
 
     @property
     def role(self) -> str:

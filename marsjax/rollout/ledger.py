@@ -53,6 +53,13 @@ class Finished:
     def oldest_version(self) -> int:
         return min(reply["versions"][0] for reply in self.record["replies"])
 
+    @property
+    def flat_samples(self) -> int:
+        """How many scored replies it has if its rewards are all equal, and otherwise 0."""
+        replies = self.record["replies"]
+        scored = sum(reply["reward"] is not None for reply in replies)
+        return 0 if any(reply["advantage"] for reply in replies) else scored
+
     def to_json(self) -> dict[str, Any]:
         return {"record": self.record, "samples": [sample.to_json() for sample in self.samples]}
 

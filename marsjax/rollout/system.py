@@ -2,10 +2,12 @@
 
 import abc
 import dataclasses
+from collections.abc import Mapping
+from typing import ClassVar
 
 from marsjax.options import Options, option
 from marsjax.records import Task
-from marsjax.rollout.context import Context, Grader, grade_text
+from marsjax.rollout.context import Context, Grader
 from marsjax.rollout.turns import Role
 from marsjax.tools.math_grader import grade_math
 
@@ -14,7 +16,13 @@ from marsjax.tools.math_grader import grade_math
 class System(Options, abc.ABC):
     """A frozen dataclass whose fields become flags. Its `Role` fields are its roles."""
 
+    flag_defaults: ClassVar[Mapping[str, str]] = {}
+    """Defaults for the engine's flags that are part of this system's method."""
+
     grader: Grader = option(grade_math, "module:function, from (text, answers) to a reward.")
+
+    def prepare(self) -> None:
+        """Runs once, before the model loads: the place to build indexes and to check services."""
 
     @abc.abstractmethod
     async def rollout(self, ctx: Context, task: Task) -> None:
@@ -27,7 +35,7 @@ class System(Options, abc.ABC):
     async def evaluate(self, ctx: Context, task: Task) -> dict[str, float | None]:
         """One task's scores. Each name is averaged over the tasks that give it a number."""
         answer = await self.answer(ctx, task.question)
-        return {"accuracy": await grade_text(ctx, self.grader, answer, task)}
+        return {"accuracy": await ctx.grade(self.grader, answer, task)}
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         """An evaluation's row, from the means of `evaluate`'s scores."""

@@ -14,9 +14,9 @@ from marsjax.sampler.config import SamplerConfig
 
 @dataclasses.dataclass(frozen=True)
 class RunConfig(Options):
-    system: str = option("svc", "single, svc, module:Class or file.py:Class.")
+    system: str = option("svc", "single, svc, research, module:Class or file.py:Class.")
     model: str = option("", "A Hugging Face name or folder, or tiny for a built-in random model.")
-    train_data: str = option("", "A task file, or arithmetic for generated tasks.")
+    train_data: str = option("", "A task file, or the generated arithmetic or facts.")
     run_dir: str = option("", "The run folder; by default under runs/, named after the flags.")
     steps: int = option(100, "Updates in all; 0 only evaluates.", minimum=0)
     seed: int = option(0, "Seeds the data order and all sampling.", minimum=0, maximum=2**32 - 1)
@@ -35,7 +35,9 @@ class RunConfig(Options):
 
 @dataclasses.dataclass(frozen=True)
 class EvalConfig(Options):
-    eval_data: str = option("", "A task file, or arithmetic_test; with none, nothing is evaluated.")
+    eval_data: str = option(
+        "", "A task file, arithmetic_test or facts_test; with none, no evaluation."
+    )
     eval_every: int = option(0, "Updates between evaluations; 0 is first and last only.", minimum=0)
     eval_tasks: int = option(0, "Use only the first tasks of --eval_data; 0 uses all.", minimum=0)
     eval_temperature: float = option(0.6, "Every role's temperature in evaluation.", minimum=0)

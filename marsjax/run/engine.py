@@ -1,7 +1,7 @@
 """The device side of a run: a learner and a sampler that take turns with the memory."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -81,9 +81,9 @@ class Engine:
         self.sampling.load(self.learning.state.weights)
 
     def update(
-        self, groups: Sequence[Sequence[Sample]], version: int, rate: float
+        self, groups: Sequence[Sequence[Sample]], flat: Mapping[str, int], version: int, rate: float
     ) -> dict[str, Any]:
         self.sampling.unload()
-        metrics = self._learner.update(groups, version, rate)
+        metrics = self._learner.update(groups, version, rate, flat)
         self.refresh_sampler()
         return metrics

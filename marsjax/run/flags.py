@@ -6,7 +6,7 @@ import difflib
 import json
 import types
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from absl import flags
@@ -15,37 +15,50 @@ from marsjax.errors import MarsjaxError, require
 from marsjax.options import OptionError
 from marsjax.rollout.turns import Role
 from marsjax.run import flagfiles, imports
-from marsjax.run.config import RunConfig, TrainConfig
 
 _PARSERS = {int: flags.IntegerParser(), float: flags.FloatParser(), str: flags.ArgumentParser()}
 
 
 class Flags:
-    """A command line. The system that it names decides some of its other flags."""
+    """A command line, parsed into named parts, each a dataclass whose fields are its flags."""
 
-    def __init__(self, arguments: Sequence[str]) -> None:
-        arguments = list(flagfiles.expand(arguments))
-        system = flags.FlagValues()
-        flags.DEFINE_string("system", RunConfig.system, "", flag_values=system)
-        _parse(system, arguments, known_only=True)
-
-        self._parts = typing.get_type_hints(TrainConfig)
-        self._parts["system"] = imports.find_system(system.system)
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        parts: Mapping[str, type],
+        defaults: Mapping[str, str] | None = None,
+    ) -> None:
+        self._parts = parts
         self._values = flags.FlagValues()
-        for part, owner in self._parts.items():
+        for part, owner in parts.items():
             self._define(part, owner, prefix="")
+        for name, text in (defaults or {}).items():
+            require(name in self._values, f"flag_defaults names the unknown flag {name!r}")
+            self._values.set_default(name, text)
+        arguments = list(flagfiles.expand(arguments))
         self.wants_help = bool({"-h", "--help", "--helpfull"} & set(arguments))
         if not self.wants_help:
             _parse(self._values, arguments, known_only=False)
 
-    def config(self) -> TrainConfig:
-        return TrainConfig(**{part: self._build(owner, "") for part, owner in self._parts.items()})
+    @classmethod
+    def with_system(cls, arguments: Sequence[str], config: type, default: str) -> "Flags":
+        """For the parts of `config`, where `--system` decides which flags its `system` part has."""
+        arguments, chooser = list(flagfiles.expand(arguments)), flags.FlagValues()
+        flags.DEFINE_string("system", default, "", flag_values=chooser)
+        _parse(chooser, arguments, known_only=True)
+        system = imports.find_system(chooser.system)
+        return cls(
+            arguments, typing.get_type_hints(config) | {"system": system}, system.flag_defaults
+        )
+
+    def build(self) -> dict[str, Any]:
+        return {part: self._build(owner, "") for part, owner in self._parts.items()}
 
     def help(self) -> str:
         return self._values.get_help(include_special_flags=False).strip()
 
     def as_text(self, *parts: str, changed_only: bool = False) -> dict[str, str]:
-        """Each flag's value as it would be typed, for some parts of `TrainConfig` or for all."""
+        """Each flag's value as it would be typed, for some parts or for all."""
         by_part = self._values.flags_by_module_dict()
         chosen = (flag for part in parts or self._parts for flag in by_part[part])
         return {
@@ -81,13 +94,11 @@ class Flags:
             name = prefix + field.name
             if kind is Role:
                 values[field.name] = self._build(default, f"{name}_")
-            elif (flag := self._values[name]).value == flag.default:
-                values[field.name] = default
-            elif _is_function(kind):
+            elif not _is_function(kind):
+                values[field.name] = self._values[name].value
+            elif (flag := self._values[name]).value != flag.default:
                 values[field.name] = imports.find_object(str(flag.value))
                 require(callable(values[field.name]), f"--{name}={flag.value} is not a function")
-            else:
-                values[field.name] = flag.value
         try:
             return (
                 owner(**values) if isinstance(owner, type) else dataclasses.replace(owner, **values)

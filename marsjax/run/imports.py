@@ -1,5 +1,6 @@
 """Systems and functions named on the command line."""
 
+import dataclasses
 import functools
 import hashlib
 import importlib
@@ -15,10 +16,15 @@ import marsjax
 from marsjax.errors import MarsjaxError, first_line, require
 from marsjax.rollout.system import System
 from marsjax.rollout.turns import Role
+from marsjax.systems.research import Research
 from marsjax.systems.single import Single
 from marsjax.systems.svc import SolverVerifierCorrector
 
-_BUILT_IN: dict[str, type[System]] = {"single": Single, "svc": SolverVerifierCorrector}
+_BUILT_IN: dict[str, type[System]] = {
+    "single": Single,
+    "svc": SolverVerifierCorrector,
+    "research": Research,
+}
 
 
 def find_system(name: str) -> type[System]:
@@ -41,7 +47,9 @@ def find_system(name: str) -> type[System]:
         is_async = inspect.iscoroutinefunction(getattr(found, method))
         require(is_async, f"--system={name}: {method} must be an async def")
     for attribute, value in vars(found).items():
-        is_setting = attribute in found.__dataclass_fields__ or isinstance(value, Role)
+        is_setting = attribute in {field.name for field in dataclasses.fields(found)} or isinstance(
+            value, Role
+        )
         require(
             not is_setting or attribute in inspect.get_annotations(found),
             f"--system={name}: {attribute} needs a type annotation, or dataclasses ignore it",

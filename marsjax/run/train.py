@@ -1,5 +1,6 @@
 """`marsjax train`: check everything, then play and update until `--steps`."""
 
+import collections
 import contextlib
 import dataclasses
 import hashlib
@@ -23,8 +24,10 @@ from marsjax.rollout.driver import Driver
 from marsjax.rollout.evaluation import evaluate
 from marsjax.rollout.ledger import Finished
 from marsjax.rollout.pipeline import Pipeline
+from marsjax.rollout.system import System
 from marsjax.run import display
 from marsjax.run.checkpoints import Checkpoints
+from marsjax.run.config import RunConfig, TrainConfig
 from marsjax.run.engine import Blueprint, Engine
 from marsjax.run.flags import Flags
 from marsjax.run.folder import RunFolder
@@ -33,8 +36,12 @@ from marsjax.sampler.sampler import Sampler
 _FREE_TO_CHANGE = re.compile(r"steps|mesh|patience|checkpoint_every|keep_checkpoints|eval_.*")
 
 
+def train_flags(arguments: Sequence[str]) -> Flags:
+    return Flags.with_system(arguments, TrainConfig, RunConfig.system)
+
+
 def main(arguments: Sequence[str]) -> None:
-    flags = Flags(arguments)
+    flags = train_flags(arguments)
     if flags.wants_help:
         print(flags.help())
         return
@@ -45,13 +52,14 @@ def main(arguments: Sequence[str]) -> None:
 class Training:
     def __init__(self, flags: Flags, devices: Sequence[jax.Device]) -> None:
         """Finds every fault in the flags, data, model, mesh and folder before any compilation."""
-        self.config = config = flags.config()
+        self.config = config = TrainConfig(**flags.build())
         run, evaluation = config.run, config.evaluation
         self._flags = flags.as_text() | {"run_dir": run.run_dir or _default_run_dir(flags)}
         self._order = TaskOrder(load_tasks(run.train_data), run.seed)
         held_out = load_tasks(evaluation.eval_data) if evaluation.eval_data else []
         self._held_out = held_out[: evaluation.eval_tasks or None]
         self._eval_settings = _digest(flags.as_text("system", "evaluation", changed_only=True))
+        config.system.prepare()
         model = open_model(run.model)
         self._stage = Stage(Chat(model.tokenizer, model.end_tokens), str(run.seed), config.longest)
         blueprint = Blueprint.of(config, model, devices)
@@ -86,6 +94,14 @@ class Training:
                 self._update(step, batch, row)
                 step += 1
                 sampler.restart(version=step)
+
+    def load_latest_weights(self) -> int:
+        """For `score` without `run`. Gives their step, and writes nothing."""
+        learning = self.engine.learning
+        if step := self._checkpoints.latest_step() or 0:
+            learning.state, _ = self._checkpoints.restore(step, learning.state)
+        self.engine.refresh_sampler()
+        return step
 
     def _resume(self, step: int, pipeline: Pipeline) -> None:
         self._first_step, learning = step, self.engine.learning
@@ -126,10 +142,13 @@ class Training:
     def _update(self, step: int, batch: list[Finished], played: dict[str, Any]) -> None:
         config, started = self.config, time.monotonic()
         groups = [group.samples for group in batch if group.samples]
+        flat = collections.Counter[str]()
+        for group in batch:
+            flat[group.record["role"]] += group.flat_samples
         rate = config.optimizer.rate_at(step, config.run.steps)
         row = {
             "step": step + 1,
-            **self.engine.update(groups, step, rate),
+            **self.engine.update(groups, flat, step, rate),
             "groups": len(groups),
             **played,
             "seconds/update": time.monotonic() - started,
@@ -146,7 +165,14 @@ class Training:
         done = any(label.items() <= row.items() for row in self.folder.rows("eval.jsonl"))
         if done or not (due and self._held_out):
             return
-        started, shapes = time.monotonic(), self.engine.sampling.setup.shapes
+        started = time.monotonic()
+        row = {**label, **self.score(config.system, step), "seconds": time.monotonic() - started}
+        self.folder.append("eval.jsonl", row)
+        display.say(display.evaluation_line(row))
+
+    def score(self, system: System, step: int) -> dict[str, Any]:
+        """Evaluates `system` on the held-out tasks, under the sampler's present weights."""
+        config, settings = self.config, self.config.evaluation
         sampling = {
             "temperature": settings.eval_temperature,
             "top_p": settings.eval_top_p,
@@ -155,11 +181,8 @@ class Training:
         stage = dataclasses.replace(self._stage, seed=f"{self._stage.seed}/eval", sampling=sampling)
         sampler = self.engine.sampler(stage.chat.decode, step)
         driver = Driver(sampler, stage, config.pipeline.deterministic)
-        open_tasks = 2 * shapes.replicas * config.sampler.slots
-        scores = evaluate(config.system, self._held_out, driver, open_tasks)
-        row = {**label, **scores, "seconds": time.monotonic() - started}
-        self.folder.append("eval.jsonl", row)
-        display.say(display.evaluation_line(row))
+        slots = self.engine.sampling.setup.shapes.replicas * config.sampler.slots
+        return evaluate(system, self._held_out, driver, max_open_tasks=2 * slots)
 
     def _stop_if_diverged(self) -> None:
         limit = self.config.run.max_nonfinite_updates

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import dataclasses
 import statistics
+from collections.abc import Mapping
+from typing import ClassVar
 
 from marsjax.errors import PromptTooLong
 from marsjax.options import option
@@ -39,6 +41,8 @@ class _Node:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SolverVerifierCorrector(Single):
+    flag_defaults: ClassVar[Mapping[str, str]] = {"mask_mastered": "true"}
+
     verifier: Role = Role("verifier", max_prompt_tokens=3584)
     corrector: Role = Role("corrector", max_prompt_tokens=4608)
     rounds: int = option(2, "Verify-and-correct rounds in a training tree.", minimum=0)

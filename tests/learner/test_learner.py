@@ -102,6 +102,14 @@ def test_a_whole_step_equals_clipped_adamw_on_the_unpacked_gradient(backend):
     assert_trees_close(optax.tree.sub(on.state.weights, weights), expected, 1e-3)
 
 
+def test_the_role_mean_sums_each_roles_own_and_counts_flat_groups():
+    long, short = sample([3], [4, 5, 0], advantage=1.0), sample([3], [0], advantage=-2.0)
+    reader = dataclasses.replace(sample([6], [7, 0], advantage=3.0), role="reader")
+    learner = Learner(device(), LearnerConfig(loss_mean="role"), [320])
+    metrics = learner.update([[long, short], [reader]], 0, 0.0, flat={"role": 2, "other": 9})
+    assert metrics["loss"] == pytest.approx(-(1 - 2) / 4 - 3 / 1)
+
+
 def test_the_gap_is_over_fresh_tokens_only():
     each = sample([3, 4, 5], [6, 7, 8, 0], temperature=0.6)
     recorded = plain(lively(mesh_of()), each) + np.array([9, 9, 0.1, -0.3])

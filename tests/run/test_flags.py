@@ -1,7 +1,10 @@
+import re
+
 import pytest
 
 from marsjax import MarsjaxError, grade_math
-from marsjax.run.flags import Flags
+from marsjax.run.config import TrainConfig
+from marsjax.run.train import train_flags
 from tests.support.commands import ROOT
 
 CUSTOM = """
@@ -42,8 +45,12 @@ class Mute(marsjax.System): ...
 """
 
 
+def built(flags):
+    return TrainConfig(**flags.build())
+
+
 def config(*arguments):
-    return Flags(["--flagfile=smoke", *arguments]).config()
+    return built(train_flags(["--flagfile=smoke", *arguments]))
 
 
 @pytest.fixture
@@ -54,7 +61,9 @@ def custom(tmp_path):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.flags")), ids=lambda p: p.stem)
 def test_shipped_configs_parse_by_path_and_by_name(path):
-    assert Flags([f"--flagfile={path}"]).config() == Flags(["--flagfile", path.stem]).config()
+    assert built(train_flags([f"--flagfile={path}"])) == built(
+        train_flags(["--flagfile", path.stem])
+    )
     assert path.read_text().startswith(f"# python launch/train.py --flagfile=configs/{path.name}")
 
 
@@ -66,18 +75,20 @@ def test_later_flags_win_and_roles_have_their_own():
 
 
 def test_the_resolved_flags_give_the_same_run(tmp_path):
-    flags = Flags(["--flagfile=smoke", '--solver_stop=["\\n\\n", ", "]', "--train_roles=solver"])
+    flags = train_flags(
+        ["--flagfile=smoke", '--solver_stop=["\\n\\n", ", "]', "--train_roles=solver"]
+    )
     text = "".join(f"--{name}={value}\r\n" for name, value in flags.as_text().items())
     (path := tmp_path / "flags.txt").write_text(text, encoding="utf-16")
-    assert Flags([f"--flagfile={path}"]).config() == flags.config()
-    assert flags.config().system.solver.stop == ("\n\n", ", ")
+    assert built(train_flags([f"--flagfile={path}"])) == built(flags)
+    assert built(flags).system.solver.stop == ("\n\n", ", ")
     assert flags.as_text()["grader"] == "marsjax:grade_math"
 
 
 def test_a_users_system_brings_its_own_flags(custom):
     basics, path = custom
     chosen = f"--system={path}:Poet", "--verses=5", "--poet_top_p=0.9", f"--grader={path}:always"
-    system = Flags([*basics, *chosen]).config().system
+    system = built(train_flags([*basics, *chosen])).system
     assert (system.verses, system.rhyme, system.grader("", ())) == (5, None, 1)
     assert (system.poet.temperature, system.poet.top_p) == (0.5, 0.9)
 
@@ -98,21 +109,33 @@ def test_a_users_system_brings_its_own_flags(custom):
 def test_a_faulty_system_is_refused(custom, name, cause):
     basics, path = custom
     with pytest.raises(MarsjaxError, match=cause):
-        Flags([*basics, f"--system={path}:{name}"])
+        train_flags([*basics, f"--system={path}:{name}"])
 
 
 def test_faulty_flag_files(tmp_path):
     (path := tmp_path / "mine.flags").write_text("--flagfile=mine.flags")
     with pytest.raises(MarsjaxError, match="includes itself"):
-        Flags([f"--flagfile={path}"])
+        train_flags([f"--flagfile={path}"])
     path.write_text("# note\nsteps=3")
     with pytest.raises(MarsjaxError, match="line 2: expected --name=value"):
-        Flags([f"--flagfile={path}"])
+        train_flags([f"--flagfile={path}"])
 
 
-def test_the_manual_names_every_flag():
-    manual = (ROOT / "docs/flags.md").read_text()
-    for name in Flags(["--flagfile=smoke"]).as_text():
-        role, _, setting = name.partition("_")
-        is_role = role in ("solver", "verifier", "corrector")
-        assert f"`--{'<role>_' + setting if is_role else name}`" in manual
+def test_a_system_brings_its_methods_defaults_and_a_flag_overrides_them():
+    basics = "--model=tiny", "--train_data=arithmetic"
+    assert built(train_flags(basics)).objective.mask_mastered
+    assert not built(train_flags([*basics, "--nomask_mastered"])).objective.mask_mastered
+    research = built(train_flags([*basics, "--system=research"]))
+    assert research.learner.loss_mean == "role" and not research.objective.mask_mastered
+
+
+@pytest.mark.parametrize(("system", "page"), [("svc", "flags.md"), ("research", "research.md")])
+def test_the_manual_names_every_flag(system, page):
+    manual = "".join((ROOT / "docs" / name).read_text() for name in ("flags.md", page))
+    for name in re.findall(
+        r"^  --(?:\[no\])?(\w+):", train_flags([f"--system={system}"]).help(), re.M
+    ):
+        assert (
+            f"`--{re.sub('^(solver|verifier|corrector|system[12])_', '<role>_', name)}`" in manual
+        )
+    assert name

@@ -10,8 +10,7 @@ import pytest
 
 from marsjax import MarsjaxError, cli
 from marsjax.rollout.pipeline import Pipeline
-from marsjax.run.flags import Flags
-from marsjax.run.train import Training
+from marsjax.run.train import Training, train_flags
 from tests.support.commands import read_rows, run_script
 from tests.support.models import assert_trees_close, load, mesh_of, tiny
 
@@ -20,7 +19,7 @@ ROLES = ("solver", "verifier", "corrector")
 
 def train(run_dir, *flags, devices=1):
     arguments = ["--flagfile=smoke", f"--run_dir={run_dir}", "--checkpoint_every=2", *flags]
-    training = Training(Flags(arguments), jax.devices()[:devices])
+    training = Training(train_flags(arguments), jax.devices()[:devices])
     training.run()
     return training
 
@@ -187,7 +186,9 @@ def test_other_settings_train(flags, tmp_path):
 
 
 def test_several_non_finite_updates_in_a_row_stop_the_run(tmp_path):
-    training = Training(Flags(["--flagfile=smoke", f"--run_dir={tmp_path}"]), jax.devices()[:1])
+    training = Training(
+        train_flags(["--flagfile=smoke", f"--run_dir={tmp_path}"]), jax.devices()[:1]
+    )
     device = training.engine.learning
     add_gradient = device.add_gradient
     device.add_gradient = lambda b: add_gradient(b._replace(temperature=b.temperature * np.nan))

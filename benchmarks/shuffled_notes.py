@@ -1,0 +1,57 @@
+"""Whether a trained research system's answers come from its readers' notes.
+
+    python benchmarks/shuffled_notes.py --flagfile=<run folder>/flags.txt
+
+It evaluates the run's latest checkpoint twice: as it is, and with each question given the notes
+that were written for another. The last line is JSON.
+"""
+
+import dataclasses
+import json
+import random
+import sys
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from marsjax import environment
+
+environment.prepare()
+
+import jax  # noqa: E402
+
+from marsjax import Context, Task  # noqa: E402
+from marsjax.run.train import Training, train_flags  # noqa: E402
+from marsjax.systems.research import Research  # noqa: E402
+
+QUESTIONS: dict[Context, str] = {}
+WRITTEN: dict[str, str] = {}
+SWAPPED: dict[str, str] = {}
+
+
+class Swapping(Research):
+    async def evaluate(self, ctx: Context, task: Task) -> dict[str, float | None]:
+        QUESTIONS[ctx] = task.question
+        return await super().evaluate(ctx, task)
+
+    async def _observe(self, ctx: Context, move: Any, path: Any) -> str:
+        if SWAPPED:
+            return SWAPPED.get(QUESTIONS[ctx], "No results.")
+        notes = WRITTEN[QUESTIONS[ctx]] = await super()._observe(ctx, move, path)
+        return notes
+
+
+def main() -> None:
+    training = Training(train_flags(sys.argv[1:]), jax.devices())
+    step, trained = training.load_latest_weights(), training.config.system
+    system = Swapping(**{f.name: getattr(trained, f.name) for f in dataclasses.fields(trained)})
+    own = training.score(system, step)
+    order = random.Random(0).sample(sorted(WRITTEN), len(WRITTEN))
+    SWAPPED.update({question: WRITTEN[order[at - 1]] for at, question in enumerate(order)})
+    training.engine.refresh_sampler()
+    print(json.dumps({"step": step, "own": own, "shuffled": training.score(system, step)}))
+
+
+if __name__ == "__main__":
+    main()

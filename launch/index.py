@@ -1,0 +1,10 @@
+"""`marsjax index`, from a checkout: python launch/index.py --corpus=papers --output=index"""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    from marsjax.cli import main
+
+    sys.exit(main(["index", *sys.argv[1:]]))

@@ -1,0 +1,191 @@
+"""Streams a corpus as passages, whatever its files' format and size."""
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from marsjax.data.documents import html_text, pdf_pages
+from marsjax.data.facts import fact_sentences
+from marsjax.data.text import open_text, well_formed
+from marsjax.errors import first_line, require
+
+GENERATED = "facts"
+PASSAGE_CHARACTERS = 1200
+_OVERLAP = 150  # so that a fact that straddles a cut is whole on one side
+_TEXT_COLUMNS = ("contents", "text", "content", "passage", "body")
+
+
+@dataclasses.dataclass(frozen=True)
+class Passage:
+    title: str
+    text: str
+    source: str
+    page: int | None = None
+
+
+class Corpus:
+    """A file, a folder, or "facts". Iterating fills `problems` with what could not be read."""
+
+    def __init__(self, name: str) -> None:
+        self.problems: dict[str, str] = {}
+        self._root = None if name == GENERATED else Path(os.path.abspath(os.path.expanduser(name)))
+        require(self._root is None or os.path.exists(self._root), f"no such corpus: {name}")
+
+    def files(self) -> Iterator[Path]:
+        """In a fixed order. Hidden files and folders are no part of a corpus."""
+        if self._root is None or not self._root.is_dir():
+            yield from filter(None, [self._root])
+            return
+
+        def note(error: OSError) -> None:
+            self.problems[self._name(Path(error.filename))] = error.strerror or first_line(error)
+
+        seen = set()
+        for folder, folders, names in os.walk(self._root, onerror=note, followlinks=True):
+            if (real := os.path.realpath(folder)) in seen:
+                folders.clear()
+                continue
+            seen.add(real)
+            folders[:] = sorted(name for name in folders if not name.startswith("."))
+            yield from (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+
+    def __iter__(self) -> Iterator[Passage]:
+        if self._root is None:
+            yield from (Passage("", sentence, GENERATED) for sentence in fact_sentences())
+        for path in self.files():
+            source, count = self._name(path), 0
+            try:
+                for title, pieces, page in self._documents(path):
+                    for text in split_text(pieces):
+                        count += 1
+                        yield Passage(well_formed(title), well_formed(text), source, page)
+            except (
+                Exception
+            ) as error:  # every parser has errors of its own, and one file is not all
+                kept = f" (its first {count} passages are kept)" if count else ""
+                self.problems[source] = first_line(error) + kept
+            if not count:
+                self.problems.setdefault(source, "it holds no text")
+
+    def _name(self, path: Path) -> str:
+        assert self._root
+        return well_formed(str(path.relative_to(self._root) if path != self._root else path.name))
+
+    def _documents(self, path: Path) -> Iterator[tuple[str, Iterable[str], int | None]]:
+        kind = Path(path.name.lower().removesuffix(".gz")).suffix
+        if not path.is_file():
+            raise ValueError("not a regular file")
+        if kind in _ROW_READERS:
+            bad = 0
+            for number, row in _ROW_READERS[kind](path):
+                try:
+                    title, text = _title_and_text(json.loads(row) if kind == ".jsonl" else row)
+                except (ValueError, RecursionError) as error:
+                    bad += 1
+                    if bad == 1:
+                        first = f"the first is row {number}: {first_line(error)}"
+                    self.problems[self._name(path)] = f"{bad} unreadable row(s); {first}"
+                else:
+                    yield title, [text], None
+        elif kind in (".txt", ".md", ".markdown", ".rst"):
+            with open_text(path) as file:
+                yield path.name.partition(".")[0], iter(lambda: file.read(2**16), ""), None
+        elif path.suffix.lower() in (".html", ".htm"):
+            title, text = html_text(path.read_bytes())
+            yield title or path.stem, [text], None
+        elif path.suffix.lower() == ".pdf":
+            yield from ((path.stem, [text], page) for page, text in enumerate(pdf_pages(path), 1))
+        else:
+            raise ValueError("not JSON Lines, JSON, parquet, text, Markdown, HTML or PDF")
+
+
+def split_text(pieces: Iterable[str]) -> Iterator[str]:
+    """Overlapping passages of the joined `pieces`, cut after a sentence or a word if possible."""
+    rest, half = "", PASSAGE_CHARACTERS // 2
+    for piece in pieces:
+        if "\0" in piece:
+            raise ValueError("it holds NUL bytes, so it is not UTF-8 text")
+        rest, start = rest + piece, 0
+        while len(rest) - start > PASSAGE_CHARACTERS:
+            window = rest[start : start + PASSAGE_CHARACTERS]
+            sentence = max(window.rfind(end, half) for end in (". ", "? ", "! ", "\n"))
+            cut = (sentence + 1) or (window.rfind(" ", half) + 1) or len(window)
+            if text := window[:cut].strip():
+                yield text
+            space = re.search(r"\s", window[cut - _OVERLAP : cut - 1])
+            start += cut - _OVERLAP + (space.end() if space else 0)
+        rest = rest[start:]
+    if rest.strip():
+        yield rest.strip()
+
+
+def split_contents(contents: str) -> tuple[str, str]:
+    """FlashRAG and Search-R1 put the title, in quotes, on the first line."""
+    first, newline, rest = contents.partition("\n")
+    return (first.strip().strip('"'), rest) if newline and len(first) < 300 else ("", contents)
+
+
+def _title_and_text(row: Any) -> tuple[str, str]:
+    if isinstance(row, str):
+        return "", row
+    if not isinstance(row, dict):
+        raise ValueError("a row must be an object or a string")
+    fields = {name.strip().lower(): value for name, value in row.items()}
+    column = next((name for name in _TEXT_COLUMNS if fields.get(name) is not None), None)
+    if column is None:
+        raise ValueError(f"no {' or '.join(_TEXT_COLUMNS)} field among {list(row)!r:.100}")
+    text = fields[column]
+    if isinstance(text, list) and all(isinstance(sentence, str) for sentence in text):
+        text = " ".join(sentence.strip() for sentence in text)
+    if not isinstance(text, str) or "\0" in text:
+        raise ValueError(f"{column!r} is not text")
+    if column == "contents" and not fields.get("title"):
+        return split_contents(text)
+    return str(fields.get("title") or ""), text
+
+
+def _json_lines(path: Path) -> Iterator[tuple[int, Any]]:
+    with open_text(path) as file:
+        yield from ((number, line) for number, line in enumerate(file, 1) if line.strip())
+
+
+class _Utf8:
+    """ijson reads UTF-8 bytes, whatever the file's encoding."""
+
+    def __init__(self, file: Any) -> None:
+        self.read = lambda size=-1: file.read(size).encode()
+
+
+def _json(path: Path) -> Iterator[tuple[int, Any]]:
+    """A list of rows, or one object from titles to texts."""
+    import ijson
+
+    with open_text(path) as file:
+        is_list = file.read(2**16).lstrip().startswith("[")
+    with open_text(path) as file:
+        if is_list:
+            yield from enumerate(ijson.items(_Utf8(file), "item"), 1)
+            return
+        for number, (title, value) in enumerate(ijson.kvitems(_Utf8(file), ""), 1):
+            yield number, value if isinstance(value, dict) else {"title": title, "text": value}
+
+
+def _parquet(path: Path) -> Iterator[tuple[int, Any]]:
+    import pyarrow.parquet
+
+    with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+        names = file.schema_arrow.names
+        wanted = [name for name in names if name.strip().lower() in ("title", *_TEXT_COLUMNS)]
+        batches = file.iter_batches(1024, columns=wanted or names)
+        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+
+
+_ROW_READERS: dict[str, Callable[[Path], Iterator[tuple[int, Any]]]] = {
+    ".jsonl": _json_lines,
+    ".json": _json,
+    ".parquet": _parquet,
+}

@@ -1,0 +1,43 @@
+"""Invented facts about invented islands, and questions that only a search can answer."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from marsjax.records import Task
+
+VALUES = {
+    "colour": "red blue green yellow purple orange black white pink brown grey gold".split(),
+    "animal": "fox wolf bear horse tiger lion eagle rabbit deer goat shark owl".split(),
+    "fruit": "apple pear plum cherry lemon mango grape peach melon fig lime banana".split(),
+    "sport": "tennis golf rugby cricket hockey boxing rowing sailing chess judo polo skiing".split(),
+}
+_ISLANDS, _HELD_OUT = 600, 256
+
+
+@functools.cache
+def _islands() -> list[tuple[str, dict[str, str]]]:
+    rng = np.random.RandomState(0)  # a frozen stream: the same world under every NumPy
+    parts = "Bar Dor Fen Gal Kor Lun Mor Nor Pel Sar Tor Val".split(), "aeiou", "bdgkmnptvx"
+    names = ["".join(name) for name in itertools.product(*parts)]
+    return [
+        (names[index], {kind: values[rng.randint(len(values))] for kind, values in VALUES.items()})
+        for index in rng.permutation(len(names))[:_ISLANDS]
+    ]
+
+
+def fact_sentences() -> Iterator[str]:
+    for name, facts in _islands():
+        for kind, value in facts.items():
+            yield f"The {kind} of {name} is {value}."
+
+
+def fact_tasks(held_out: bool) -> list[Task]:
+    """Held-out questions are about islands of their own, one question each."""
+    if held_out:
+        asked = list(zip(_islands()[:_HELD_OUT], itertools.cycle(VALUES)))
+    else:
+        asked = list(itertools.product(_islands()[_HELD_OUT:], VALUES))
+    return [Task(f"What is the {kind} of {name}?", (facts[kind],)) for (name, facts), kind in asked]

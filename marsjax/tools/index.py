@@ -1,0 +1,133 @@
+"""An on-disk BM25 index of a corpus, with Tantivy."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import sys
+import uuid
+from pathlib import Path
+from typing import Any
+
+import tantivy
+from tqdm import tqdm
+
+from marsjax.data.corpus import GENERATED, Corpus
+from marsjax.data.text import well_formed
+from marsjax.errors import MarsjaxError, first_line, require
+
+FORMAT_VERSION = 1
+_MANIFEST = "marsjax-index.json"
+_WRITER_BYTES = 256_000_000
+_MOST_QUERY_TERMS = 64
+# Scripts that put no spaces between words are indexed a character at a time.
+_UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff]")
+
+
+class Index:
+    def __init__(self, path: Path) -> None:
+        try:
+            self.manifest = json.loads((path / _MANIFEST).read_bytes())
+            version = self.manifest.get("format_version")
+            require(
+                version == FORMAT_VERSION,
+                f"{path} has index format {version}, and this marsjax reads {FORMAT_VERSION}",
+            )
+            index = tantivy.Index.open(str(path))
+            self._schema, self._searcher = index.schema, index.searcher()
+        except (OSError, ValueError) as error:
+            raise MarsjaxError(f"cannot open the index {path}: {first_line(error)}") from error
+
+    def search(self, query: str, count: int) -> list[dict[str, Any]]:
+        """The best passages for any of the query's words. Nothing in a query is syntax."""
+        words = list(dict.fromkeys(_analyzer().analyze(_spaced(well_formed(query)))))
+        terms = [
+            (tantivy.Occur.Should, tantivy.Query.term_query(self._schema, "words", word, "freq"))
+            for word in words[:_MOST_QUERY_TERMS]
+        ]
+        hits = self._searcher.search(tantivy.Query.boolean_query(terms), count, count=False).hits
+        return [json.loads(self._searcher.doc(address)["passage"][0]) for _, address in hits]
+
+
+def build_index(corpus: Corpus, output: Path) -> Index:
+    """The index appears whole or not at all, and never replaces anything."""
+    require(
+        not os.path.exists(output) or (output.is_dir() and not any(output.iterdir())),
+        f"{output} already exists; remove it, or choose another --output",
+    )
+    draft = output.with_name(f".{output.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        draft.mkdir(parents=True)
+        passages = _write(corpus, draft)
+        reasons = "; ".join(f"{name}: {why}" for name, why in list(corpus.problems.items())[:3])
+        require(passages, f"the corpus has no readable passage ({reasons or 'it has no files'})")
+        manifest = {"format_version": FORMAT_VERSION, "passages": passages}
+        (draft / _MANIFEST).write_text(json.dumps({**manifest, "unreadable": corpus.problems}))
+        if not (output / _MANIFEST).exists():  # another run may have been quicker
+            draft.replace(output)
+    except (OSError, ValueError) as error:  # Tantivy reports I/O as ValueError
+        raise MarsjaxError(f"cannot write the index {output}: {first_line(error)}") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return Index(output)
+
+
+def open_corpus(name: str, cache: Path) -> Index:
+    """An index as it is; any other corpus is indexed once, and again when its files change."""
+    if os.path.exists(manifest := Path(os.path.expanduser(name), _MANIFEST)):
+        return Index(manifest.parent)
+    corpus, digest = Corpus(name), hashlib.blake2b(digest_size=8)
+    if name == GENERATED:
+        digest.update(repr(list(corpus)).encode())
+    for path in filter(os.path.exists, corpus.files()):
+        digest.update(ascii((str(path), path.stat().st_size, path.stat().st_mtime_ns)).encode())
+    folder = cache / f"indexes-{FORMAT_VERSION}" / digest.hexdigest()
+    index = Index(folder) if folder.exists() else build_index(corpus, folder)
+    report_problems(index)
+    return index
+
+
+def report_problems(index: Index) -> None:
+    if problems := index.manifest["unreadable"]:
+        print(f"warning: {len(problems)} file(s) could not be read in full:", file=sys.stderr)
+        for name, why in problems.items():
+            print(f"  {name}: {why}", file=sys.stderr)
+
+
+def _write(corpus: Corpus, folder: Path) -> int:
+    schema = tantivy.SchemaBuilder()
+    schema.add_text_field("words", tokenizer_name="words", index_option="freq")
+    schema.add_bytes_field("passage", stored=True)
+    index = tantivy.Index(schema.build(), str(folder))
+    index.register_tokenizer("words", _analyzer())
+    writer, count = index.writer(_WRITER_BYTES, num_threads=1), 0
+    try:
+        for passage in tqdm(corpus, "indexing", unit=" passages", leave=False, disable=None):
+            document = tantivy.Document()
+            document.add_text("words", _spaced(f"{passage.title}\n{passage.text}"))
+            document.add_bytes("passage", json.dumps(vars(passage), ensure_ascii=False).encode())
+            writer.add_document(document)
+            count += 1
+        writer.commit()
+    finally:
+        writer.wait_merging_threads()
+    return count
+
+
+def _analyzer() -> tantivy.TextAnalyzer:
+    """Part of the format: a query must be analysed as the passages were."""
+    builder, filters = tantivy.TextAnalyzerBuilder(tantivy.Tokenizer.simple()), tantivy.Filter
+    for step in (
+        filters.remove_long(100),
+        filters.lowercase(),
+        filters.ascii_fold(),
+        filters.stopword("english"),
+        filters.stemmer("english"),
+    ):
+        builder = builder.filter(step)
+    return builder.build()
+
+
+def _spaced(text: str) -> str:
+    return text if text.isascii() else _UNSPACED.sub(r" \g<0> ", text)
