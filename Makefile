@@ -5,10 +5,10 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: quickstart smoke test test-quick test-without-torch lint
+.PHONY: quickstart quickstart-research smoke test test-quick test-without-torch lint
 
-quickstart smoke: $(VENV)/.installed
-	$(BIN)/python launch/train.py --flagfile=configs/$@.flags $(FLAGS)
+quickstart quickstart-research smoke: $(VENV)/.installed
+	$(BIN)/python launch/train.py --flagfile=configs/$(subst -,_,$@).flags $(FLAGS)
 
 test: $(VENV)/.installed-dev
 	$(PYTEST)

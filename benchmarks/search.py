@@ -59,7 +59,7 @@ def scale(passages: int, folder: Path) -> dict[str, float]:
 
 
 def recall(questions: Path, corpora: list[Path], folder: Path) -> dict[str, float]:
-    """With the question as the query: the share of its supporting titles in the first 10 passages."""
+    """The share of a question's supporting titles among the first 10 passages that it finds."""
     (folder / "corpus").mkdir()
     for path in corpora:
         (folder / "corpus" / path.name).symlink_to(path.resolve())

@@ -63,9 +63,7 @@ class Corpus:
                     for text in split_text(pieces):
                         count += 1
                         yield Passage(well_formed(title), well_formed(text), source, page)
-            except (
-                Exception
-            ) as error:  # every parser has errors of its own, and one file is not all
+            except Exception as error:  # every parser has errors of its own
                 kept = f" (its first {count} passages are kept)" if count else ""
                 self.problems[source] = first_line(error) + kept
             if not count:

@@ -12,7 +12,7 @@ VALUES = {
     "colour": "red blue green yellow purple orange black white pink brown grey gold".split(),
     "animal": "fox wolf bear horse tiger lion eagle rabbit deer goat shark owl".split(),
     "fruit": "apple pear plum cherry lemon mango grape peach melon fig lime banana".split(),
-    "sport": "tennis golf rugby cricket hockey boxing rowing sailing chess judo polo skiing".split(),
+    "sport": "tennis golf rugby cricket hockey boxing rowing sailing chess judo polo darts".split(),
 }
 _ISLANDS, _HELD_OUT = 600, 256
 

@@ -10,7 +10,7 @@ from marsjax.systems.prompts import Messages, Prompt
 _DESCRIPTIONS = {
     "search": "Searches for documents. A reader goes through them, and returns notes.",
     "scholar": "Searches academic papers. A reader goes through them, and returns notes.",
-    "python": "Runs Python, with no network and nothing kept between calls. Returns what it prints.",
+    "python": "Runs Python, with no network and no state between calls. Returns what it prints.",
 }
 _ARGUMENTS = {
     "query": "The words to search for.",

@@ -136,10 +136,12 @@ def _fill(file: IO[bytes], content: bytes) -> None:
 
 def _bubblewrap(filter_descriptor: int, needed: list[str]) -> list[str]:
     """Only the system's libraries, this Python and its packages are there, and read-only."""
+    if not (program := shutil.which("bwrap")):
+        raise Outage("bwrap is not on PATH")
     libraries = os.path.join(sys.base_prefix, "lib")
     visible = dict.fromkeys([*_SYSTEM_FILES, libraries, os.path.realpath(libraries), *needed])
     return [
-        shutil.which("bwrap") or "bwrap",
+        program,
         *("--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"),
         *("--dev", "/dev", "--remount-ro", "/dev"),
         *("--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp", "--chdir", "/tmp"),

@@ -37,7 +37,8 @@ def train(tmp_path, monkeypatch):
         "--system=research --model=tiny --train_data=facts --prompts=brief --max_turns=2 "
         "--group_size=4 --bin_tokens=8 --deterministic --groups_per_update=2 --max_open_tasks=2 "
         "--system2_max_prompt_tokens=160 --system2_max_tokens=12 --system1_max_prompt_tokens=160 "
-        "--system1_max_tokens=12 --segment_tokens=4 --slots=15 --decode_steps=4 --prefill_tokens=48 "
+        "--system1_max_tokens=12 --segment_tokens=4 --slots=15 --decode_steps=4 "
+        "--prefill_tokens=48 "
         f"--row_lengths=256 --learning_rate=1e-3 --search_backend=retriever --grader={path}:parity"
     ).split()
 
@@ -64,11 +65,13 @@ def test_both_systems_train_and_a_lasting_outage_leaves_a_checkpoint_that_resume
     assert sum(row.get("count/bins", 0) for row in rows) >= 2 * 4 * 2
 
     log = tmp_path / "b/metrics.jsonl"
-    with serve(
-        lambda r: (400, {}, b"") if log.exists() and len(read_rows(log)) >= 2 else results
-    ) as server:
-        with pytest.raises(MarsjaxError, match="has failed for over"):
-            train(tmp_path / "b", server, "--steps=5", "--outage_seconds=0")
+    with (
+        serve(
+            lambda r: (400, {}, b"") if log.exists() and len(read_rows(log)) >= 2 else results
+        ) as server,
+        pytest.raises(MarsjaxError, match="has failed for over"),
+    ):
+        train(tmp_path / "b", server, "--steps=5", "--outage_seconds=0")
     assert [path.name for path in (tmp_path / "b/checkpoints").iterdir()] == [
         str(len(read_rows(log)))
     ]

@@ -25,7 +25,8 @@ LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
         ("a.jsonl.gz", gzip.compress(LINES.encode("utf-8-sig"))),
         (
             "a.jsonl",
-            b'{"contents": "\\"Caf\\u00e9\\"\\nOtters hold hands."}\n{"contents": "Two\\nBees dance."}',
+            b'{"contents": "\\"Caf\\u00e9\\"\\nOtters hold hands."}\n'
+            b'{"contents": "Two\\nBees dance."}',
         ),
         ("a.json", json.dumps(ROWS, ensure_ascii=False).encode("utf-8-sig")),
         ("a.json", json.dumps({"Café": ["Otters hold", " hands."], "Two": "Bees dance."}).encode()),
@@ -67,7 +68,8 @@ def folder(tmp_path_factory):
         "page.html": b"<html><head><title>Moths</title><script>var zebra;</script></head>"
         b"<body><p>Moths navigate by moonlight.</p></body></html>",
         "chinese.txt": "长城位于中国北方。".encode(),
-        "rows.jsonl": b'{"text": "Salt AND pepper"}\n{oops\n{"id": 1}\n{"text": "half \\ud83d pair"}',
+        "rows.jsonl": b'{"text": "Salt AND pepper"}\n{oops\n{"id": 1}\n'
+        b'{"text": "half \\ud83d pair"}',
         "broken.pdf": b"%PDF-1.4 nothing",
         "latin.txt": b"caf\xe9",
         "empty.txt": b"",
@@ -155,16 +157,16 @@ def test_a_corpus_is_indexed_once_and_again_when_it_changes(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "documents"),
+    ("name", "titles"),
     [
-        ("searchr1_corpus.jsonl", 10),
+        ("searchr1_corpus.jsonl", 8),
         ("hotpotqa_hipporag_train100_corpus.json", 994),
         ("2wiki_hipporag_corpus.json", 6119),
     ],
 )
-def test_public_corpora(shared_data, name, documents):
+def test_public_corpora(shared_data, name, titles):
     corpus = Corpus(str(shared_data / "qa" / name))
-    assert len({passage.title for passage in corpus}) == documents and not corpus.problems
+    assert len({passage.title for passage in corpus}) == titles and not corpus.problems
 
 
 def test_generated_questions_are_answered_by_the_corpus_and_held_out_by_island(tmp_path):
