@@ -6,19 +6,20 @@ SEPARATOR = "\n\n"
 
 
 def pack_bins(results: Sequence[str], size: Callable[[str], int], budget: int) -> list[str]:
-    """First Fit Decreasing. Every bin has `size(bin) <= budget`, and keeps the results' order.
+    """First Fit Decreasing. Every bin has `size(bin) <= budget`.
 
-    A result too long for any bin is cut to fit, and has a bin of its own.
+    A result too long for any bin is cut to fit, and has a bin of its own. The search's ranking is
+    kept within a bin, and the bins come in the order of their best results.
     """
     sizes = [size(result) for result in results]
-    cut, bins = [], list[list[int]]()
+    cut, bins = {}, list[list[int]]()
 
     def text(members: list[int]) -> str:
         return SEPARATOR.join(results[index] for index in sorted(members))
 
     for index in sorted(range(len(results)), key=lambda i: -sizes[i]):
         if sizes[index] > budget:
-            cut.append(_longest_prefix(results[index], size, budget))
+            cut[index] = _longest_prefix(results[index], size, budget)
             continue
         for members in bins:
             # The sum spares most measurements. It cannot decide, as tokens merge across a join.
@@ -28,7 +29,8 @@ def pack_bins(results: Sequence[str], size: Callable[[str], int], budget: int) -
                 break
         else:
             bins.append([index])
-    return [*cut, *map(text, bins)]
+    by_best = cut | {min(members): text(members) for members in bins}
+    return [by_best[index] for index in sorted(by_best)]
 
 
 def _longest_prefix(text: str, size: Callable[[str], int], budget: int) -> str:

@@ -9,10 +9,10 @@ def test_first_fit_decreasing_worked_by_hand():
     results = ["a" * 2, "b" * 5, "c" * 4, "d" * 7, "e" * 13, "f" * 3]
     bins = pack_bins(results, lambda text: len(text.replace(SEPARATOR, "")), budget=10)
     assert [b.split(SEPARATOR) for b in bins] == [
-        ["e" * 10],
-        ["d" * 7, "f" * 3],
-        ["b" * 5, "c" * 4],
         ["aa"],
+        ["b" * 5, "c" * 4],
+        ["d" * 7, "f" * 3],
+        ["e" * 10],
     ]
 
 
