@@ -7,7 +7,11 @@ from collections.abc import Sequence
 from marsjax import environment
 from marsjax.errors import MarsjaxError
 
-_COMMANDS = {"train": "train a system by GRPO", "index": "build a search index of a corpus"}
+_COMMANDS = {
+    "train": "train a system by GRPO",
+    "index": "build a search index of a corpus",
+    "plan": "check that a run fits a TPU slice, without one",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

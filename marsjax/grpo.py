@@ -49,6 +49,8 @@ class TokenStats(NamedTuple):
     entropy: Float[Array, "rows slots"]
     clipped: Bool[Array, "rows slots"]
     mastered: Bool[Array, "rows slots"]
+    overruled: Float[Array, "rows slots"] | None = None
+    """The share of layers whose router would not now choose the experts that were replayed."""
 
 
 def grpo_loss(

@@ -12,14 +12,24 @@ from jax.sharding import PartitionSpec as P
 
 from marsjax.errors import require
 
-AXES = ("data", "fsdp", "tensor")
-BATCH = ("data", "fsdp")
-"""The axes that split the learner's rows, and that number the sampler's replicas."""
+AXES = ("data", "fsdp", "expert", "tensor")
+BATCH = ("data", "fsdp", "expert")
+"""The axes that split the learner's rows, and that number the sampler's replicas.
 
-Layout = Mapping[str, str]
-SAMPLER_LAYOUT: Layout = dict.fromkeys(("vocab", "heads", "kv_heads", "mlp"), "tensor")
+Outside the experts, the expert axis is more FSDP.
+"""
+
+Layout = Mapping[str, tuple[str, ...]]
+SAMPLER_LAYOUT: Layout = {
+    "experts": ("expert",),
+    **dict.fromkeys(("vocab", "heads", "kv_heads", "mlp"), ("tensor",)),
+}
 """No FSDP here: decoding would gather every weight for every token."""
-LEARNER_LAYOUT: Layout = {**SAMPLER_LAYOUT, "hidden": "fsdp"}
+LEARNER_LAYOUT: Layout = {
+    **SAMPLER_LAYOUT,
+    "hidden": ("fsdp", "expert"),
+    "expert_hidden": ("fsdp",),
+}
 
 
 def parse_mesh(spec: str, device_count: int, axis_sizes: Mapping[str, int]) -> dict[str, int]:
@@ -30,7 +40,7 @@ def parse_mesh(spec: str, device_count: int, axis_sizes: Mapping[str, int]) -> d
     """
     if spec == "auto":
         fsdp = math.gcd(device_count, axis_sizes["hidden"])
-        return {"data": device_count // fsdp, "fsdp": fsdp, "tensor": 1}
+        return {"data": device_count // fsdp, "fsdp": fsdp, "expert": 1, "tensor": 1}
     named: dict[str, int] = {}
     for part in spec.split(","):
         match = re.fullmatch(r"\s*(\w+)\s*=\s*(-1|[1-9][0-9]*)\s*", part)
@@ -46,11 +56,12 @@ def parse_mesh(spec: str, device_count: int, axis_sizes: Mapping[str, int]) -> d
     shape = {axis: rest if named.get(axis) == -1 else named.get(axis, 1) for axis in AXES}
     needed = math.prod(shape.values())
     require(needed == device_count, f"--mesh={spec} needs {needed} devices; found {device_count}")
-    for logical, axis in LEARNER_LAYOUT.items():
+    for logical, axes in LEARNER_LAYOUT.items():
+        sizes = " x ".join(f"{axis}={shape[axis]}" for axis in axes if shape[axis] > 1)
+        size = axis_sizes[logical]
         require(
-            axis_sizes[logical] % shape[axis] == 0,
-            f"--mesh={spec}: {axis}={shape[axis]} does not divide "
-            f"the model's {logical} size of {axis_sizes[logical]}",
+            size % math.prod(shape[axis] for axis in axes) == 0,
+            f"--mesh={spec}: {sizes} does not divide the model's {logical} size of {size}",
         )
     return shape
 

@@ -1,15 +1,58 @@
-"""Causal attention of flat query tokens over a paged KV cache, in XLA.
+"""Causal attention of flat query tokens over a paged KV cache: JAX's TPU kernel, or XLA."""
 
-The arguments are those of JAX's ragged paged attention kernel.
-"""
+import dataclasses
 
-import jax
 import jax.numpy as jnp
+from jax.experimental.pallas.ops.tpu import ragged_paged_attention as ragged
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from marsjax.kernels.products import product
+from marsjax import mesh as meshes
+from marsjax.errors import require
+from marsjax.kernels import paged_attention_xla
 
-_QUERY_TILE = 16
+BACKENDS = ("auto", "pallas", "xla")
+_SCALAR_MEMORY_ENTRIES = 200_000  # of a TPU core's 1 MiB, which holds the page table
+_BLOCK_BYTES = 2**20
+_MOST_BLOCK_PAGES = 32  # the kernel unrolls a copy for each
+
+
+@dataclasses.dataclass(frozen=True)
+class PagedKernel:
+    backend: str
+    block_pages: int
+    """Pages of one sequence that are read at a time."""
+
+
+def choose_paged_kernel(
+    backend: str,
+    mesh: Mesh,
+    page: tuple[int, int, int],
+    table: tuple[int, int],
+    dtype: DTypeLike,
+) -> PagedKernel:
+    """`page` is a device's (page size, key-value heads, head size), and `table` the largest one."""
+    (page_size, kv_heads, head_dim), platform = page, meshes.platform(mesh)
+    itemsize = jnp.dtype(dtype).itemsize
+    words = 2 * kv_heads * itemsize // 4  # the kernel tiles the heads by 32-bit words
+    suits = platform == "tpu" and head_dim == 128 and (words in (1, 2, 4) or words % 8 == 0)
+    require(
+        backend != "pallas" or suits,
+        "--paged_backend=pallas needs a TPU, heads of size 128, and a power of two of key-value "
+        f"heads on each chip; here {platform} has {kv_heads} of size {head_dim}",
+    )
+    if backend == "xla" or not suits:
+        # Small blocks follow a CPU's short contexts closely; accelerators want fewer, larger steps.
+        pages = (32 if platform == "cpu" else 512) // page_size
+        return PagedKernel("xla", min(max(1, pages), table[1]))
+    require(
+        table[0] * table[1] <= _SCALAR_MEMORY_ENTRIES,
+        f"a page table of {table[0]} slots x {table[1]} pages is too large for a TPU's scalar "
+        "memory; raise --page_size or lower --slots",
+    )
+    pages = min(_BLOCK_BYTES // (4 * words * head_dim), 2048) // page_size
+    return PagedKernel("pallas", min(max(1, pages), _MOST_BLOCK_PAGES, table[1]))
 
 
 def paged_attention(
@@ -18,53 +61,29 @@ def paged_attention(
     kv_lengths: Int[Array, "sequences"],
     page_table: Int[Array, "sequences pages_per_sequence"],
     query_starts: Int[Array, "sequences+1"],
-    block_pages: int,
+    kernel: PagedKernel,
 ) -> Float[Array, "tokens heads head_dim"]:
     """Sequence s has queries `query_starts[s]:query_starts[s + 1]`, the last of its tokens.
 
-    Keys and values alternate on the third axis of `kv_pages`. They are read `block_pages` at a
-    time, and only as far as the longest sequence goes.
+    Sequences with no query come last, and tokens after the last query give 0. Keys and values
+    alternate on the third axis of `kv_pages`.
     """
-    tokens, sequences = len(q), len(kv_lengths)
-    if tokens == sequences:
-        tile, tiles = 1, tokens
-    else:
-        tile, tiles = _QUERY_TILE, tokens // _QUERY_TILE + sequences
-    # Cut each sequence's queries into tiles, so that a tile reads its pages once.
-    tile_counts = -(-jnp.diff(query_starts) // tile)
-    tile_ends = jnp.cumsum(tile_counts)
-    owner = jnp.minimum((jnp.arange(tiles)[:, None] >= tile_ends).sum(1), sequences - 1)
-    nth_tile = jnp.arange(tiles) - (tile_ends - tile_counts)[owner]
-    index = (query_starts[owner] + nth_tile * tile)[:, None] + jnp.arange(tile)
-    after_last = query_starts[owner + 1, None]
-    real = index < after_last
-    positions = jnp.where(real, kv_lengths[owner, None] - (after_last - index), 0)
-
-    queries = q.at[index].get(mode="clip")
-    out = _attend_tiles(queries, positions, kv_pages, page_table[owner], block_pages)
-    return jnp.zeros_like(q).at[jnp.where(real, index, tokens)].set(out, mode="drop")
-
-
-def _attend_tiles(q: Array, positions: Array, pages: Array, table: Array, block: int) -> Array:
-    tiles, tile, _, head_dim = q.shape
-    page_size, kv_heads = pages.shape[1], pages.shape[2] // 2
-    grouped = q.reshape(tiles, tile, kv_heads, -1, head_dim)
-    table = jnp.pad(table, ((0, 0), (0, -table.shape[1] % block)))
-    span = block * page_size
-
-    def fold(step: Array, running: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        peak, mass, out = running
-        kv = pages.at[jax.lax.dynamic_slice_in_dim(table, step * block, block, 1)].get(mode="clip")
-        kv = kv.reshape(tiles, span, kv_heads, 2, head_dim)
-        visible = step * span + jnp.arange(span) <= positions[..., None]
-        scores = product("nqkgd,ntkd->nkqgt", grouped, kv[:, :, :, 0]) * head_dim**-0.5
-        scores = jnp.where(visible[:, None, :, None], scores, -1e30)
-        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-        weights, scale = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        values = product("nkqgt,ntkd->nkqgd", weights.astype(q.dtype), kv[:, :, :, 1])
-        return new_peak, scale * mass + weights.sum(-1, keepdims=True), scale * out + values
-
-    zeros = jnp.zeros(grouped.swapaxes(1, 2).shape, jnp.float32)
-    start = zeros[..., :1] - 1e30, zeros[..., :1], zeros
-    _, mass, out = jax.lax.fori_loop(0, positions.max() // span + 1, fold, start)
-    return (out / mass).swapaxes(1, 2).reshape(q.shape).astype(q.dtype)
+    if kernel.backend == "xla":
+        return paged_attention_xla.attend(
+            q, kv_pages, kv_lengths, page_table, query_starts, kernel.block_pages
+        )
+    # The kernel starts a copy for a first sequence whatever it is told, so an idle replica has one.
+    starts = query_starts.at[1:].max(1)
+    out = ragged.ragged_paged_attention(
+        q,
+        kv_pages,
+        jnp.maximum(kv_lengths, 1),
+        page_table,
+        starts,
+        jnp.count_nonzero(jnp.diff(starts))[None],
+        sm_scale=q.shape[-1] ** -0.5,
+        num_kv_pages_per_block=kernel.block_pages,
+        # Each sequence pays for a whole block of queries, and in decoding it has only one.
+        num_queries_per_block=min(len(q), 4 if len(q) == len(kv_lengths) else 32),
+    )
+    return jnp.where(jnp.arange(len(q))[:, None, None] < query_starts[-1], out, 0)

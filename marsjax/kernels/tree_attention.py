@@ -1,45 +1,74 @@
-"""Attention over a packed row: a forest of token trees, laid out depth first.
+"""Attention over packed rows, whose mask `tree_blocks.py` describes. Memory is linear in length."""
 
-Token j is an ancestor of token i, or i itself, when j <= i < subtree_end[j]. That one comparison
-gives causality, keeps packed samples apart, and lets them share a prefix.
-"""
+import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
-from marsjax.kernels.products import product
+from marsjax import mesh as meshes
+from marsjax.errors import require
+from marsjax.kernels import tree_attention_tpu, tree_attention_xla
+from marsjax.kernels.tree_blocks import whole_blocks
 
-_QUERY_BLOCK = 256
+BACKENDS = ("auto", "pallas", "interpret", "xla")
+_LANES = 128
+_ROWS, _HEADS = P(meshes.BATCH), P(meshes.BATCH, None, "tensor")
+
+_Heads = Float[Array, "rows length _ head_dim"]
+
+
+@dataclasses.dataclass(frozen=True)
+class TreeKernel:
+    backend: str
+    mesh: Mesh
+    largest_block: int
+
+    def block_for(self, length: int) -> int:
+        unit = 1 if self.backend == "xla" else _LANES
+        return min(self.largest_block, length + -length % unit)
+
+
+def choose_tree_kernel(backend: str, mesh: Mesh) -> TreeKernel:
+    platform = meshes.platform(mesh)
+    if backend == "auto":
+        backend = "pallas" if platform == "tpu" else "xla"
+    require(
+        backend != "pallas" or platform == "tpu",
+        f"--attention_backend=pallas needs a TPU, and the devices are {platform}; "
+        "use xla, or interpret to run the TPU kernel slowly",
+    )
+    # On a GPU each step of the loop over blocks returns to the host, so they are larger.
+    block = _LANES if backend == "interpret" else 1024 if platform == "gpu" else 512
+    return TreeKernel(backend, mesh, block)
 
 
 def tree_attention(
-    q: Float[Array, "rows length heads head_dim"],
-    k: Float[Array, "rows length kv_heads head_dim"],
-    v: Float[Array, "rows length kv_heads head_dim"],
-    subtree_end: Int[Array, "rows length"],
-) -> Float[Array, "rows length heads head_dim"]:
-    rows, length, heads, head_dim = q.shape
-    index, sharers = jnp.arange(length), heads // k.shape[2]
-    # Heads first, and those that share a key folded into the queries: then both products and
-    # their gradients are plain batched ones, and no array of scores is ever transposed.
-    k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
+    subtree_end: Int[Array, "rows length"], kernel: TreeKernel
+) -> Callable[[_Heads, _Heads, _Heads], _Heads]:
+    """The function from queries, keys and values, for every layer. Each batch shard has one row."""
+    rows, length = subtree_end.shape
+    assert rows == meshes.batch_shards(kernel.mesh)
+    block, xla = kernel.block_for(length), kernel.backend == "xla"
 
-    def attend(queries: Array, at: Array) -> Array:
-        folded = queries.swapaxes(1, 2).reshape(rows, -1, sharers * len(at), head_dim)
-        at = jnp.tile(at, sharers)[:, None]
-        visible = (index <= at) & (at < subtree_end[:, None, None])
-        scores = product("rkqd,rktd->rkqt", folded, k) * head_dim**-0.5
-        weights = jax.nn.softmax(scores + jnp.where(visible, 0, -1e30))
-        out = product("rkqt,rktd->rkqd", weights.astype(v.dtype), v).astype(q.dtype)
-        return out.reshape(rows, heads, -1, head_dim).swapaxes(1, 2)
+    @jax.shard_map(mesh=kernel.mesh, in_specs=_ROWS, out_specs=_ROWS, check_vma=False)
+    def describe(subtree_end: Array) -> Any:
+        ends = whole_blocks(subtree_end[0], block)
+        return ends if xla else tree_attention_tpu.tables(ends)
 
-    if length <= 2 * _QUERY_BLOCK:
-        return attend(q, index)
-    # A block of queries at a time, formed again for the gradient, so memory is linear in length.
-    blocks = jnp.minimum(jnp.arange(length + -length % _QUERY_BLOCK), length - 1)
-    blocks = blocks.reshape(-1, _QUERY_BLOCK)
-    out = jax.lax.map(
-        lambda block: jax.checkpoint(attend)(*block), (q[:, blocks].swapaxes(0, 1), blocks)
-    )
-    return out.swapaxes(0, 1).reshape(rows, -1, heads, head_dim)[:, :length]
+    @jax.shard_map(mesh=kernel.mesh, in_specs=(_ROWS, _HEADS), out_specs=_HEADS, check_vma=False)
+    def on_device(mask: Any, qkv: tuple[Array, ...]) -> Array:
+        padding = (0, 0), (0, -length % block), (0, 0)
+        q, k, v = (jnp.pad(x[0].swapaxes(0, 1), padding) for x in qkv)
+        if xla:
+            out = tree_attention_xla.attend(mask, q, k, v)
+        else:
+            out = tree_attention_tpu.attend(mask, q, k, v, kernel.backend == "interpret")
+        return out.swapaxes(0, 1)[None, :length]
+
+    mask = describe(subtree_end)
+    return lambda *qkv: on_device(mask, qkv)

@@ -5,7 +5,7 @@ import dataclasses
 import optax
 
 from marsjax.errors import require
-from marsjax.kernels.logprobs import BACKENDS
+from marsjax.kernels import logprobs, tree_attention
 from marsjax.options import Options, option
 
 
@@ -47,12 +47,16 @@ class LearnerConfig(Options):
     mini_batches: int = option(1, "Optimiser steps that share an update's groups.", minimum=1)
     row_lengths: tuple[int, ...] = option(
         (),
-        "Lengths in tokens of packed rows; a micro-batch is one row on each data and FSDP shard. "
+        "Lengths in tokens of packed rows; a micro-batch is one row on each batch shard. "
         "By default, three lengths that fit the roles' limits.",
         minimum=1,
     )
     remat: bool = option(True, "Compute each layer again for its gradient, to save memory.")
-    loss_backend: str = option("auto", "The fused loss's back end.", choices=BACKENDS)
+    loss_backend: str = option("auto", "The fused loss's back end.", choices=logprobs.BACKENDS)
+    attention_backend: str = option(
+        "auto", "The back end of attention over packed rows.", choices=tree_attention.BACKENDS
+    )
+    replay_routing: bool = option(True, "Train each token on the experts that it was sampled by.")
 
     def rows_for(self, longest: int) -> tuple[int, ...]:
         """The row lengths, for samples of up to `longest` tokens."""

@@ -28,7 +28,7 @@ class LearnerDevice:
             programs.frozen_copy(setup, weights) if setup.objective.kl_weight else None
         )
 
-    def score(self, batch: Batch, reference: bool = False) -> Float[np.ndarray, "rows slots"]:
+    def score(self, batch: Batch, reference: bool = False, /) -> Float[np.ndarray, "rows slots"]:
         weights = self._reference if reference else self.state.weights
         return jax.device_get(programs.score(self.setup, weights, self._put(batch)))
 

@@ -11,7 +11,7 @@ from marsjax import mesh as meshes
 from marsjax.grpo import TokenStats
 from marsjax.learner.config import LearnerConfig
 from marsjax.learner.device import LearnerDevice
-from marsjax.learner.packing import Packed, pack
+from marsjax.learner.packing import Batch, Packed, pack, with_routes
 from marsjax.records import Sample
 
 
@@ -45,7 +45,7 @@ class Learner:
             for part in parts:
                 losses.append(0.0)
                 for packed in part:
-                    loss, stats = self._device.add_gradient(packed.batch)
+                    loss, stats = self._device.add_gradient(self._routed(packed))
                     losses[-1] += loss
                     tally.add(packed, stats)
                     bar.update()
@@ -70,10 +70,16 @@ class Learner:
         batch = packed.batch
         columns: dict[str, Any] = {}
         if needs_old:
-            columns["old_logp"] = self._device.score(batch)
+            columns["old_logp"] = self._device.score(self._routed(packed))
         if self._device.setup.objective.kl_weight:
-            columns["reference_logp"] = self._device.score(batch, reference=True)
+            columns["reference_logp"] = self._device.score(batch, True)
         return packed._replace(batch=batch._replace(targets=batch.targets._replace(**columns)))
+
+    def _routed(self, packed: Packed) -> Batch:
+        model = self._device.setup.model
+        if model.experts and self._config.replay_routing:
+            return with_routes(packed, model.layers * model.experts_per_token)
+        return packed.batch
 
 
 def token_weights(
@@ -109,6 +115,8 @@ class _Tally:
             columns["mastered"].append(np.asarray(stats.mastered[place]))
             columns[f"entropy/{sample.role}"].append(np.asarray(stats.entropy[place]))
             columns[f"staleness/{sample.role}"].append(self._version - sample.versions)
+            if stats.overruled is not None:
+                columns["routing_disagreement"].append(np.asarray(stats.overruled[place]))
             if targets.reference_logp is not None:
                 gap = np.asarray(targets.reference_logp[place] - stats.logp[place])
                 columns["kl"].append(np.expm1(gap) - gap)

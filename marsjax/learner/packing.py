@@ -1,6 +1,6 @@
 """Packs samples into rows of a few fixed lengths, with every common prefix laid down once.
 
-A row is a forest of token trees, depth first (see `kernels/tree_attention.py`). Its trained tokens
+A row is a forest of token trees, depth first (see `kernels/tree_blocks.py`). Its trained tokens
 are listed apart, each with the position that predicts it, since one position can predict several.
 """
 
@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, UInt8
 
 from marsjax.grpo import Targets
-from marsjax.records import Sample
+from marsjax.records import Sample, decode_routes
 
 
 class Batch(NamedTuple):
@@ -27,6 +27,8 @@ class Batch(NamedTuple):
     predicted: Int[Any, "rows slots"]
     temperature: Float[Any, "rows slots"]
     targets: Targets
+    routes: UInt8[Any, "rows layers*experts_per_token length"] | None = None
+    """The sampler's experts at each predictor, and 0 where the router chooses."""
 
 
 class Packed(NamedTuple):
@@ -74,6 +76,16 @@ def pack(
         )
         for at in range(0, len(filled), rows)
     ]
+
+
+def with_routes(packed: Packed, width: int) -> Batch:
+    """Laid out only when the batch is about to be used, since they dwarf its other columns."""
+    batch = packed.batch
+    routes = np.zeros((len(batch.tokens), width, batch.tokens.shape[1]), np.uint8)
+    for sample, place in packed.places:
+        if sample.routes:
+            routes[place[0], :, batch.predictor[place]] = decode_routes(sample.routes)
+    return batch._replace(routes=routes)
 
 
 def empty_batch(rows: int, length: int) -> Batch:

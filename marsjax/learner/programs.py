@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from marsjax import mesh as meshes
 from marsjax.grpo import Objective, TokenStats, grpo_loss
 from marsjax.kernels.logprobs import LossKernel, token_logprobs
-from marsjax.kernels.tree_attention import tree_attention
+from marsjax.kernels.tree_attention import TreeKernel, tree_attention
 from marsjax.learner.config import OptimizerConfig
 from marsjax.learner.packing import Batch
 from marsjax.models.config import ModelConfig
@@ -32,6 +32,7 @@ class Setup:
     objective: Objective
     optimizer: OptimizerConfig
     remat: bool
+    attention: TreeKernel
 
 
 class TrainState(NamedTuple):
@@ -63,7 +64,9 @@ def add_gradient(
     setup: Setup, weights: Weights, total: Weights, batch: Batch
 ) -> tuple[Weights, tuple[Float[Array, ""], TokenStats]]:
     def loss(weights: Weights) -> tuple[Array, TokenStats]:
-        return grpo_loss(*_logprobs(setup, weights, batch), batch.targets, setup.objective)
+        logp, entropy, overruled = _logprobs(setup, weights, batch)
+        total, stats = grpo_loss(logp, entropy, batch.targets, setup.objective)
+        return total, stats._replace(overruled=overruled)
 
     results, gradient = jax.value_and_grad(loss, has_aux=True)(weights)
     return _sharded(setup, jax.tree.map(jnp.add, total, gradient)), _replicated(setup, results)
@@ -100,22 +103,26 @@ def take_step(
     return optax.tree.where(finite, stepped, state), *_replicated(setup, (norm, finite))
 
 
-def _logprobs(setup: Setup, weights: Weights, batch: Batch) -> tuple[Array, Array]:
-    def attend(state: None, layer: Array, q: Array, k: Array, v: Array) -> tuple[None, Array]:
-        return state, tree_attention(q, k, v, batch.subtree_end)
-
-    decoder = Decoder.bind(setup.model, weights)
-    hidden, _ = decoder(
+def _logprobs(setup: Setup, weights: Weights, batch: Batch) -> tuple[Array, Array, Array | None]:
+    attend = tree_attention(batch.subtree_end, setup.attention)
+    decoder, (rows, length) = Decoder.bind(setup.model, weights), batch.tokens.shape
+    replay = batch.routes
+    hidden, _, routing = decoder(
         batch.tokens,
         batch.positions,
-        attend,
+        lambda state, layer, q, k, v: (state, attend(q, k, v)),
         None,
         mesh=setup.mesh,
         dtype=setup.dtype,
         remat=setup.remat,
+        replay=None if replay is None else replay.reshape(rows, setup.model.layers, -1, length),
     )
-    return token_logprobs(
-        jax.vmap(lambda row, at: row[at])(hidden, batch.predictor),
+
+    def at_predictors(values: Array) -> Array:
+        return jax.vmap(lambda row, at: row[at])(values, batch.predictor)
+
+    logp, entropy = token_logprobs(
+        at_predictors(hidden),
         decoder.unembedding(setup.dtype),
         batch.predicted,
         batch.temperature,
@@ -123,6 +130,9 @@ def _logprobs(setup: Setup, weights: Weights, batch: Batch) -> tuple[Array, Arra
         setup.vocab_size,
         setup.kernel,
     )
+    if routing is None or replay is None:
+        return logp, entropy, None
+    return logp, entropy, at_predictors(routing.overruled.mean(1))
 
 
 def _sharded(setup: Setup, weights: Any) -> Weights:

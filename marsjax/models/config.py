@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from marsjax.errors import require
+from marsjax.models.rope import Rope, parse_rope
 
-FAMILIES = ("llama", "qwen2", "qwen3")
+FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,18 +16,23 @@ class ModelConfig:
     """Rows of the embedding, which may be more than the tokenizer has."""
     hidden_size: int
     mlp_size: int
+    """Of each expert, where there are experts."""
     layers: int
     heads: int
     kv_heads: int
     head_dim: int
     max_positions: int
     norm_epsilon: float
-    rope_theta: float
+    rope: Rope
     tied: bool
     qkv_bias: bool
     out_bias: bool
     mlp_bias: bool
     qk_norm: bool
+    experts: int = 0
+    """0 for a dense model."""
+    experts_per_token: int = 0
+    normalize_gates: bool = False
 
     @property
     def axis_sizes(self) -> dict[str, int]:
@@ -34,6 +40,8 @@ class ModelConfig:
         return {
             "vocab": self.vocab_size,
             "hidden": self.hidden_size,
+            "expert_hidden": self.hidden_size,
+            "experts": self.experts or 1,
             "mlp": self.mlp_size,
             "heads": self.heads,
             "kv_heads": self.kv_heads,
@@ -64,36 +72,39 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
         f"sliding_window={raw.get('sliding_window')} is in use; only full attention is supported",
     )
     attention_bias = family != "qwen2" and bool(raw.get("attention_bias"))
+    head_dim = size("head_dim", 128 if family == "qwen3" else hidden_size // heads)
+    positions = size("max_position_embeddings", 2048 if family == "llama" else 32768)
+    rope = parse_rope(raw, head_dim, positions)
+    experts = per_token = 0
+    if family == "qwen3_moe":
+        # transformers 5 writes num_local_experts.
+        experts = size("num_experts", raw.get("num_local_experts"))
+        per_token = size("num_experts_per_tok")
+        require(per_token <= experts, f"num_experts_per_tok is over the {experts} experts")
+        require(
+            not raw.get("mlp_only_layers") and size("decoder_sparse_step", 1) == 1,
+            "mlp_only_layers or decoder_sparse_step: every layer must have experts",
+        )
     return ModelConfig(
         vocab_size=size("vocab_size"),
         hidden_size=hidden_size,
-        mlp_size=size("intermediate_size"),
+        mlp_size=size("moe_intermediate_size" if experts else "intermediate_size"),
         layers=layers,
         heads=heads,
         kv_heads=kv_heads,
-        head_dim=size("head_dim", 128 if family == "qwen3" else hidden_size // heads),
-        max_positions=size("max_position_embeddings", 2048 if family == "llama" else 32768),
+        head_dim=head_dim,
+        max_positions=max(positions, rope.extended_to),
         norm_epsilon=float(raw.get("rms_norm_eps", 1e-6)),
-        rope_theta=_rope_theta(raw),
+        rope=rope,
         tied=bool(raw.get("tie_word_embeddings")),
         qkv_bias=attention_bias or family == "qwen2",
         out_bias=attention_bias,
         mlp_bias=family == "llama" and bool(raw.get("mlp_bias")),
-        qk_norm=family == "qwen3",
+        qk_norm=family in ("qwen3", "qwen3_moe"),
+        experts=experts,
+        experts_per_token=per_token,
+        normalize_gates=bool(raw.get("norm_topk_prob")),
     )
-
-
-def _rope_theta(raw: Mapping[str, Any]) -> float:
-    # transformers 4 writes rope_theta and rope_scaling; transformers 5 writes rope_parameters.
-    settings = dict(raw)
-    for name in ("rope_parameters", "rope_scaling"):
-        section = raw.get(name) or {}
-        kind = section.get("rope_type", section.get("type", "default"))
-        require(kind == "default", f"{name} of type {kind!r} is not supported")
-        settings.update(section)
-    fraction = settings.get("partial_rotary_factor")
-    require(fraction in (None, 1), f"partial_rotary_factor={fraction} is not supported")
-    return float(settings.get("rope_theta") or 10_000)
 
 
 def _uses_sliding_window(raw: Mapping[str, Any], layers: int) -> bool:
@@ -102,5 +113,5 @@ def _uses_sliding_window(raw: Mapping[str, Any], layers: int) -> bool:
     return bool(
         raw.get("use_sliding_window")
         and raw.get("sliding_window", 4096)
-        and raw.get("max_window_layers", 28) < layers
+        and (raw["model_type"] == "qwen3_moe" or raw.get("max_window_layers", 28) < layers)
     )

@@ -1,10 +1,10 @@
-"""One Flax NNX decoder for Llama, Qwen2 and Qwen3.
+"""One Flax NNX decoder for Llama, Qwen2, Qwen3 and Qwen3-MoE.
 
-Weights keep Hugging Face's shapes, with the layers stacked on a leading axis. The caller brings
-the attention, so that the learner's packed rows and the sampler's paged cache share all the rest.
+Weights keep Hugging Face's shapes, with the layers stacked on a leading axis; only the experts'
+are transposed. The caller brings the attention, so that the learner's packed rows and the
+sampler's paged cache share all the rest.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,11 +12,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from marsjax import mesh as meshes
-from marsjax.kernels.products import precision_of
+from marsjax.kernels.experts import gated, mix_experts
+from marsjax.kernels.products import precision_of, product
 from marsjax.models.config import ModelConfig
 
 Weights = dict[str, Array]
@@ -24,6 +26,14 @@ Weights = dict[str, Array]
 
 Attend = Callable[[Any, Array, Array, Array, Array], tuple[Any, Array]]
 """(state, layer, q, k, v) -> (state, output), each array [rows, length, heads, head_dim]."""
+
+
+class Routing(NamedTuple):
+    """What the routers did. A route is an expert's number plus 1, so that 0 can mean none."""
+
+    routes: UInt8[Array, "rows layers experts_per_token length"]
+    overruled: Bool[Array, "rows layers length"]
+    """Where a replayed route is not the one that the router would take now."""
 
 
 class Axis(NamedTuple):
@@ -89,7 +99,40 @@ class Mlp(nnx.Module):
         self.down = Linear(stack, hidden, mlp, config.mlp_bias)
 
     def __call__(self, x: Float[Array, "... hidden"]) -> Float[Array, "... hidden"]:
-        return self.down(_gated(self.gate(x), self.up(x)))
+        return self.down(gated(self.gate(x), self.up(x)))
+
+
+class Experts(nnx.Module):
+    def __init__(self, config: ModelConfig, stack: Axis, hidden: Axis) -> None:
+        experts, mlp = Axis("experts", config.experts), Axis("mlp", config.mlp_size)
+        inner = Axis("expert_hidden", hidden.size)
+        self.config = config
+        self.router = _declare(stack, Axis("routes", config.experts), hidden)
+        self.gate = _declare(stack, experts, inner, mlp)
+        self.up = _declare(stack, experts, inner, mlp)
+        self.down = _declare(stack, experts, mlp, inner)
+
+    def __call__(
+        self,
+        x: Float[Array, "rows length hidden"],
+        replay: UInt8[Array, "rows experts_per_token length"] | None,
+        mesh: Mesh,
+    ) -> tuple[Float[Array, "rows length hidden"], Routing]:
+        """The gate weights come from the present router, whoever chose the experts."""
+        logits = product("rld,ed->rle", x, self.router[...].astype(x.dtype))
+        chosen = own = jax.lax.top_k(logits, self.config.experts_per_token)[1]
+        if replay is not None:
+            given = replay.swapaxes(1, 2).astype(own.dtype) - 1
+            chosen = jnp.where(given >= 0, given, own)
+        # Not a gather, whose gradient would be a scatter.
+        is_chosen = chosen[..., None] == jnp.arange(self.config.experts)
+        gates = jnp.where(is_chosen, jax.nn.softmax(logits)[..., None, :], 0).sum(-1)
+        if self.config.normalize_gates:
+            gates /= gates.sum(-1, keepdims=True)
+        weights = (w[...].astype(x.dtype) for w in (self.gate, self.up, self.down))
+        kept = (chosen[..., None] == own[..., None, :]).any(-1).all(-1)
+        routes = (chosen + 1).swapaxes(1, 2).astype(jnp.uint8)
+        return mix_experts(x, chosen, gates, *weights, mesh=mesh), Routing(routes, ~kept)
 
 
 class Layers(nnx.Module):
@@ -98,7 +141,8 @@ class Layers(nnx.Module):
         self.attention_norm = RmsNorm(config, stack, hidden)
         self.attention = Attention(config, stack, hidden)
         self.mlp_norm = RmsNorm(config, stack, hidden)
-        self.mlp = Mlp(config, stack, hidden)
+        self.mlp = None if config.experts else Mlp(config, stack, hidden)
+        self.experts = Experts(config, stack, hidden) if config.experts else None
 
 
 class Decoder(nnx.Module):
@@ -129,30 +173,41 @@ class Decoder(nnx.Module):
         mesh: Mesh,
         dtype: DTypeLike,
         remat: bool = False,
-    ) -> tuple[Float[Array, "rows length hidden"], Any]:
-        """The final hidden states, and `state` after it has passed through every `attend`."""
+        replay: UInt8[Array, "rows layers experts_per_token length"] | None = None,
+    ) -> tuple[Float[Array, "rows length hidden"], Any, Routing | None]:
+        """The final hidden states, `state` after every `attend`, and any experts' routing."""
         rotation = _rotation(positions, self.config)
+        # What rematerialisation keeps of each layer is split along the row, not repeated.
+        along = "tensor" if remat and tokens.shape[1] % mesh.shape["tensor"] == 0 else None
 
-        def by_rows(x: Array) -> Array:
+        def whole(x: Array) -> Array:
             return jax.lax.with_sharding_constraint(x, meshes.batch_sharding(mesh))
 
-        def apply_layer(carry: tuple[Array, Any], numbered: tuple[Array, Layers]) -> Any:
-            (x, state), (index, layer) = carry, numbered
-            qkv = layer.attention.project(layer.attention_norm(x), rotation)
+        def split(x: Array) -> Array:
+            return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, P(meshes.BATCH, along)))
+
+        def apply_layer(carry: tuple[Array, Any], inputs: tuple[Array, Layers, Any]) -> Any:
+            (x, state), (index, layer, routes) = carry, inputs
+            qkv = layer.attention.project(whole(layer.attention_norm(x)), rotation)
             state, mixed = attend(state, index, *qkv)
-            x = by_rows(x + layer.attention.out(mixed.reshape(*x.shape[:2], -1)))
-            return (by_rows(x + layer.mlp(layer.mlp_norm(x))), state), None
+            x = split(x + layer.attention.out(mixed.reshape(*x.shape[:2], -1)))
+            normed = whole(layer.mlp_norm(x))
+            if layer.mlp is not None:
+                return (split(x + layer.mlp(normed)), state), None
+            assert layer.experts is not None
+            out, routing = layer.experts(normed, routes, mesh)
+            return (split(x + out), state), routing
 
         # Whole rows first, or the compiler replicates the result to move FSDP's split to the batch.
         by_vocab = meshes.weight_sharding(mesh, ("vocab",), meshes.SAMPLER_LAYOUT)
         embedding = jax.lax.with_sharding_constraint(self.embedding[...], by_vocab)
-        x = by_rows(embedding[tokens].astype(dtype))
-        (x, state), _ = jax.lax.scan(
+        x = split(whole(embedding[tokens].astype(dtype)))
+        (x, state), routing = jax.lax.scan(
             jax.checkpoint(apply_layer, prevent_cse=False) if remat else apply_layer,
             (x, state),
-            (jnp.arange(self.config.layers), self.layers),
+            (jnp.arange(self.config.layers), self.layers, _swap_first_two(replay)),
         )
-        return self.final_norm(x), state
+        return whole(self.final_norm(x)), state, _swap_first_two(routing)
 
     def unembedding(self, dtype: DTypeLike) -> Float[Array, "vocab hidden"]:
         return (self.embedding if self.head is None else self.head)[...].astype(dtype)
@@ -183,15 +238,14 @@ def for_inference(weights: Weights, dtype: DTypeLike) -> Weights:
     return {name: w if name.endswith(".scale") else w.astype(dtype) for name, w in weights.items()}
 
 
-@functools.partial(jax.checkpoint, prevent_cse=False)  # saves two MLP-wide arrays, not five
-def _gated(gate: Array, up: Array) -> Array:
-    return jax.nn.silu(gate) * up
+def _swap_first_two(arrays: Any) -> Any:
+    return jax.tree.map(lambda array: array.swapaxes(0, 1), arrays)
 
 
 def _rotation(positions: Array, config: ModelConfig) -> tuple[Array, Array]:
-    frequencies = 1 / config.rope_theta ** (jnp.arange(0, config.head_dim, 2) / config.head_dim)
-    angles = positions[..., None, None].astype(jnp.float32) * frequencies
-    return jnp.cos(angles), jnp.sin(angles)
+    rope = config.rope
+    angles = positions[..., None, None].astype(jnp.float32) * jnp.array(rope.frequencies)
+    return rope.magnitude * jnp.cos(angles), rope.magnitude * jnp.sin(angles)
 
 
 def _rotate(x: Array, cos: Array, sin: Array) -> Array:

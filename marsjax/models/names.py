@@ -1,5 +1,10 @@
 """The one table between the decoder's weight names and Hugging Face's."""
 
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Shaped
+
 from marsjax.models.config import ModelConfig
 from marsjax.models.decoder import weight_shapes
 
@@ -23,14 +28,31 @@ _LAYER_MODULES = {
 }
 
 
-def hub_names(config: ModelConfig) -> dict[str, str | list[str]]:
-    """For each weight, its tensor's name, or for a stacked weight one name a layer."""
-    table: dict[str, str | list[str]] = {}
-    for name in weight_shapes(config):
+class Stored(NamedTuple):
+    names: Shaped[np.ndarray, "*stacked"]
+    """A tensor's name for each layer and expert; no axes for a weight outside the layers."""
+    transposed: bool = False
+
+    def of_tensor(self, axes: tuple[Any, ...]) -> tuple[Any, ...]:
+        """From a weight's shape or index, that of each tensor in it."""
+        return axes[self.names.ndim :][:: -1 if self.transposed else 1]
+
+
+def hub_names(config: ModelConfig) -> dict[str, Stored]:
+    layers = [f"model.layers.{layer}" for layer in range(config.layers)]
+
+    def stored(name: str) -> Stored:
         if name in _OUTSIDE_LAYERS:
-            table[name] = _OUTSIDE_LAYERS[name]
-            continue
+            return Stored(np.array(_OUTSIDE_LAYERS[name], object))
         module, _, leaf = name.removeprefix("layers.").rpartition(".")
-        suffix = f"{_LAYER_MODULES[module]}.{'bias' if leaf == 'bias' else 'weight'}"
-        table[name] = [f"model.layers.{layer}.{suffix}" for layer in range(config.layers)]
-    return table
+        if module != "experts":
+            suffix = f"{_LAYER_MODULES[module]}.{'bias' if leaf == 'bias' else 'weight'}"
+        elif leaf == "router":
+            suffix = "mlp.gate.weight"
+        else:
+            suffixes = [f"mlp.experts.{n}.{leaf}_proj.weight" for n in range(config.experts)]
+            names = [[f"{layer}.{suffix}" for suffix in suffixes] for layer in layers]
+            return Stored(np.array(names, object), transposed=True)
+        return Stored(np.array([f"{layer}.{suffix}" for layer in layers], object))
+
+    return {name: stored(name) for name in weight_shapes(config)}

@@ -1,14 +1,17 @@
 """Finds a model's files by folder or Hugging Face name, and checks them before any compilation."""
 
 import dataclasses
+import fnmatch
 import json
 import os
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from etils import epath
 from tqdm import tqdm
 
+from marsjax import storage
 from marsjax.errors import MarsjaxError, first_line, require
 from marsjax.models.config import ModelConfig, parse_config
 from marsjax.models.tiny import tiny_model_folder
@@ -18,21 +21,35 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
 
 
 @dataclasses.dataclass(frozen=True)
-class Model:
+class Outline:
+    """All of a model that compilation depends on."""
+
     config: ModelConfig
-    files: WeightFiles
-    tokenizer: Any
+    vocab_size: int
+    """The tokenizer's. Ids from here up are never sampled or trained."""
     end_tokens: frozenset[int]
     """Every end token that the config, the generation config or the tokenizer declares."""
 
-    @property
-    def vocab_size(self) -> int:
-        """Ids from here up are never sampled or trained."""
-        return len(self.tokenizer)
+
+@dataclasses.dataclass(frozen=True)
+class Model(Outline):
+    files: WeightFiles
+    tokenizer: Any
+
+
+def open_outline(name: str) -> Outline:
+    """From config.json alone, which `name` may be. Any end token compiles as well as another."""
+    try:
+        path = Path(os.path.expanduser(name))
+        raw = _read_json(path if path.is_file() else _find(name, ["config.json"]) / "config.json")
+        config = parse_config(raw)
+    except MarsjaxError as error:
+        raise MarsjaxError(f"model {name}: {error}") from error
+    return Outline(config, config.vocab_size, frozenset({0}))
 
 
 def open_model(name: str) -> Model:
-    """`name` is a folder, a Hugging Face name, or "tiny" for a built-in random model."""
+    """`name` is a folder or a bucket's, a Hugging Face name, or "tiny", a built-in random model."""
     try:
         folder = _find(name, _SMALL_FILES)
         raw = _read_json(folder / "config.json")
@@ -46,7 +63,7 @@ def open_model(name: str) -> Model:
         files = WeightFiles(_find(name, [*_SMALL_FILES, "model*.safetensors"]), config)
     except MarsjaxError as error:
         raise MarsjaxError(f"model {name}: {error}") from error
-    return Model(config, files, tokenizer, end_tokens)
+    return Model(config, len(tokenizer), end_tokens, files, tokenizer)
 
 
 class _Progress(tqdm):
@@ -60,6 +77,12 @@ class _Progress(tqdm):
 def _find(name: str, patterns: list[str]) -> Path:
     if os.path.isdir(folder := Path(os.path.expanduser(name))):
         return folder
+    if storage.is_remote(name):
+
+        def wanted(file: str) -> bool:
+            return "/" not in file and any(fnmatch.fnmatch(file, each) for each in patterns)
+
+        return storage.local_copy(epath.Path(name), storage.cache_root(), wanted)
     if name == "tiny":
         return tiny_model_folder()
     require(not os.path.exists(folder), "this is a file; name the folder that holds config.json")

@@ -7,12 +7,13 @@ import functools
 import json
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
 import tokenizers
 
-from marsjax.models.config import parse_config
+from marsjax.models.config import ModelConfig, parse_config
 from marsjax.models.decoder import weight_shapes
 from marsjax.models.names import hub_names
 
@@ -44,11 +45,16 @@ def tiny_model_folder() -> Path:
 @functools.cache
 def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
     temporary = tempfile.TemporaryDirectory(prefix="marsjax-tiny-")
-    folder = Path(temporary.name)
-    (folder / "config.json").write_text(json.dumps(_CONFIG))
-    _write_tokenizer(folder)
-    _write_weights(folder)
+    write_tiny_model(Path(temporary.name))
     return temporary
+
+
+def write_tiny_model(folder: Path, **changes: Any) -> None:
+    """`changes` are to its config.json."""
+    raw = _CONFIG | changes
+    (folder / "config.json").write_text(json.dumps(raw))
+    _write_tokenizer(folder)
+    _write_weights(folder, parse_config(raw))
 
 
 def _write_tokenizer(folder: Path) -> None:
@@ -63,14 +69,12 @@ def _write_tokenizer(folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def _write_weights(folder: Path) -> None:
-    config, rng = parse_config(_CONFIG), np.random.default_rng(0)
-    names = hub_names(config)
+def _write_weights(folder: Path, config: ModelConfig) -> None:
+    names, rng = hub_names(config), np.random.default_rng(0)
     tensors: dict[str, np.ndarray] = {}
     for name, shape in weight_shapes(config).items():
         weight = rng.normal(1 if name.endswith(".scale") else 0, 0.05, shape).astype(np.float32)
         stored = names[name]
-        tensors |= (
-            {stored: weight} if isinstance(stored, str) else dict(zip(stored, weight, strict=True))
-        )
+        for at, tensor in np.ndenumerate(stored.names):
+            tensors[tensor] = (weight[at].T if stored.transposed else weight[at]).copy()
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")

@@ -57,18 +57,19 @@ class WeightFiles:
 
     def _read(self, name: str, index: Any) -> np.ndarray:
         stored = self._names[name]
-        if isinstance(stored, str):
-            return self._tensors[stored][index].astype(np.float32)
-        layers = [self._tensors[layer][index[1:]] for layer in stored[index[0]]]
-        return np.stack(layers, dtype=np.float32)
+        names = stored.names[(*index[: stored.names.ndim], ...)]
+        within = stored.of_tensor(index)
+        parts = [self._tensors[tensor][within] for tensor in names.flat]
+        block = np.stack(
+            [part.T if stored.transposed else part for part in parts], dtype=np.float32
+        )
+        return block.reshape(*names.shape, *block.shape[1:])
 
     def _check(self) -> None:
         expected: dict[str, tuple[int, ...]] = {}
         for name, shape in weight_shapes(self._config).items():
             stored = self._names[name]
-            expected |= (
-                {stored: shape} if isinstance(stored, str) else dict.fromkeys(stored, shape[1:])
-            )
+            expected |= dict.fromkeys(stored.names.flat, stored.of_tensor(shape))
         # Older exports store RoPE's constants, and some store a tied matrix twice.
         found = {name for name in self._tensors if not name.endswith("rotary_emb.inv_freq")}
         if self._config.tied and {"lm_head.weight", "model.embed_tokens.weight"} <= found:

@@ -70,6 +70,7 @@ def turn_id(turn: Turn) -> str:
 def to_sample(turn: Turn, reward: float, advantage: float) -> Sample:
     """The whole conversation, with loss on every token that `turn`'s role sampled in it."""
     own = [(t._request, t._reply) for t in conversation(turn) if t.role == turn.role]
+    routes = tuple(route for _, reply in own for route in reply.routes)
     return Sample(
         role=turn.role,
         tokens=np.array([*turn._request.prompt, *turn.tokens]),
@@ -79,4 +80,6 @@ def to_sample(turn: Turn, reward: float, advantage: float) -> Sample:
         temperatures=np.concatenate([np.full(len(r.tokens), q.temperature) for q, r in own]),
         reward=reward,
         advantage=advantage,
+        # A run that was resumed with --replay_routing changed has routes for some tokens only.
+        routes=routes if len(routes) == sum(len(reply.tokens) for _, reply in own) else (),
     )

@@ -9,6 +9,7 @@ from marsjax.learner.config import LearnerConfig, OptimizerConfig
 from marsjax.options import Options, option
 from marsjax.rollout.pipeline import PipelineConfig
 from marsjax.rollout.system import System, roles_of
+from marsjax.run.hosts import HostConfig
 from marsjax.sampler.config import SamplerConfig
 
 
@@ -20,7 +21,7 @@ class RunConfig(Options):
     run_dir: str = option("", "The run folder; by default under runs/, named after the flags.")
     steps: int = option(100, "Updates in all; 0 only evaluates.", minimum=0)
     seed: int = option(0, "Seeds the data order and all sampling.", minimum=0, maximum=2**32 - 1)
-    mesh: str = option("auto", "auto, or sizes of data, fsdp and tensor, as in fsdp=4,tensor=2.")
+    mesh: str = option("auto", "auto, or sizes of data, fsdp, expert and tensor: fsdp=4,tensor=2.")
     dtype: str = option(
         "auto",
         "For compute; auto is float32 on a CPU and bfloat16 elsewhere. Weights stay float32.",
@@ -56,10 +57,10 @@ class TrainConfig:
     learner: LearnerConfig
     optimizer: OptimizerConfig
     evaluation: EvalConfig
+    hosts: HostConfig
 
     def __post_init__(self) -> None:
-        for name in ("model", "train_data"):
-            require(getattr(self.run, name), f"--{name} is needed; try --flagfile=quickstart")
+        require(self.run.model, "--model is needed; try --flagfile=quickstart")
         try:
             inspect.signature(self.system.grader).bind("", ())
         except TypeError as error:

@@ -10,6 +10,7 @@ from typing import Any
 from etils import epath
 
 from marsjax.errors import MarsjaxError, first_line, require
+from marsjax.storage import is_remote
 
 FORMAT_VERSION = 1
 _MANIFEST = "run.json"
@@ -19,7 +20,9 @@ _LOGS = ("metrics.jsonl", "eval.jsonl")
 class RunFolder:
     def __init__(self, path: str, identity: Mapping[str, Any]) -> None:
         """Opens a folder, and refuses another run's. `identity` is what a resumed run must keep."""
-        self.path = epath.Path(path if "://" in path else os.path.abspath(os.path.expanduser(path)))
+        self.path = epath.Path(
+            path if is_remote(path) else os.path.abspath(os.path.expanduser(path))
+        )
         self._manifest: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "identity": dict(identity),
@@ -92,7 +95,7 @@ class RunFolder:
     def _write(self, name: str, text: str) -> None:
         path = self.path / name
         # A bucket replaces an object atomically; a disk needs a rename for that.
-        draft = path if "://" in str(path) else path.with_name(f".{path.name}.partial")
+        draft = path if is_remote(path) else path.with_name(f".{path.name}.partial")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             draft.write_text(text)

@@ -2,14 +2,18 @@
 
 import dataclasses
 import os
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from etils import epath
+
+from marsjax import storage
 from marsjax.data.corpus import Corpus
 from marsjax.errors import require
 from marsjax.options import Options, option
 from marsjax.run.flags import Flags
-from marsjax.tools.index import build_index, report_problems
+from marsjax.tools.index import MANIFEST, build_index, report_problems
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +29,15 @@ def main(arguments: Sequence[str]) -> None:
         return
     config = flags.build()["index"]
     require(config.corpus and config.output, "index needs --corpus and --output")
-    output = Path(os.path.abspath(os.path.expanduser(config.output)))
-    index = build_index(Corpus(config.corpus), output)
+    source, output = config.corpus, config.output
+    if storage.is_remote(source):
+        source = str(storage.local_copy(epath.Path(source), storage.cache_root()))
+    if storage.is_remote(output):
+        require(not epath.Path(output).exists(), f"{output} already exists; choose another")
+        with tempfile.TemporaryDirectory() as folder:
+            index = build_index(Corpus(source), Path(folder))
+            storage.upload(Path(folder), epath.Path(output), last=MANIFEST)
+    else:
+        index = build_index(Corpus(source), Path(os.path.abspath(os.path.expanduser(output))))
     report_problems(index)
     print(f"{index.manifest['passages']:,} passages; train with --corpus={config.output}")

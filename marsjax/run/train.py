@@ -12,12 +12,13 @@ from typing import Any
 
 import jax
 from absl import logging
+from etils import epath
 from tqdm import tqdm
 
 from marsjax.data.order import TaskOrder
 from marsjax.data.tasks import load_tasks
 from marsjax.errors import require
-from marsjax.models.source import open_model
+from marsjax.models.source import Model, open_model
 from marsjax.rollout.chat import Chat
 from marsjax.rollout.context import Stage
 from marsjax.rollout.driver import Driver
@@ -26,13 +27,15 @@ from marsjax.rollout.ledger import Finished
 from marsjax.rollout.pipeline import Pipeline
 from marsjax.rollout.system import System
 from marsjax.run import display
-from marsjax.run.checkpoints import Checkpoints
+from marsjax.run.blueprint import Blueprint
 from marsjax.run.config import RunConfig, TrainConfig
-from marsjax.run.engine import Blueprint, Engine
+from marsjax.run.engine import Engine
 from marsjax.run.flags import Flags
 from marsjax.run.folder import RunFolder
+from marsjax.run.hosts import HostConfig, Hosts, join
 from marsjax.sampler.sampler import Sampler
 
+_OF_THE_HOSTS = {field.name for field in dataclasses.fields(HostConfig)}
 _FREE_TO_CHANGE = re.compile(r"steps|mesh|patience|checkpoint_every|keep_checkpoints|eval_.*")
 
 
@@ -46,15 +49,42 @@ def main(arguments: Sequence[str]) -> None:
         print(flags.help())
         return
     logging.set_verbosity(logging.ERROR)  # Orbax narrates every save
-    Training(flags, jax.devices()).run()
+    config = TrainConfig(**flags.build())
+    with join(config.hosts) as hosts:
+        if hosts.index == 0:
+            Training(flags, jax.devices(), hosts).run()
+        else:
+            _follow(config, _settings(flags), hosts)
+
+
+def _follow(config: TrainConfig, settings: dict[str, str], hosts: Hosts) -> None:
+    model = open_model(config.run.model)
+    blueprint = Blueprint.of(config, model, jax.devices())
+    folder, theirs = hosts.start()
+    ours = _agreement(settings, model, blueprint)
+    differing = sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name))
+    require(not differing, f"this host differs from process 0 in {', '.join(differing)}")
+    require(
+        (epath.Path(folder) / "run.json").exists(),
+        f"this host cannot see {folder}; on many hosts --run_dir must be a bucket or a shared disk",
+    )
+    engine = Engine(config, model, blueprint, epath.Path(folder), hosts)
+    with contextlib.closing(engine.checkpoints):
+        hosts.follow()
 
 
 class Training:
-    def __init__(self, flags: Flags, devices: Sequence[jax.Device]) -> None:
+    """What process 0 does."""
+
+    def __init__(
+        self, flags: Flags, devices: Sequence[jax.Device], hosts: Hosts | None = None
+    ) -> None:
         """Finds every fault in the flags, data, model, mesh and folder before any compilation."""
         self.config = config = TrainConfig(**flags.build())
+        self._hosts = hosts or Hosts()
         run, evaluation = config.run, config.evaluation
-        self._flags = flags.as_text() | {"run_dir": run.run_dir or _default_run_dir(flags)}
+        require(run.train_data, "--train_data is needed; try --flagfile=quickstart")
+        self._flags = _settings(flags) | {"run_dir": run.run_dir or _default_run_dir(flags)}
         self._order = TaskOrder(load_tasks(run.train_data), run.seed)
         held_out = load_tasks(evaluation.eval_data) if evaluation.eval_data else []
         self._held_out = held_out[: evaluation.eval_tasks or None]
@@ -71,8 +101,9 @@ class Training:
         }
         self.folder = RunFolder(self._flags["run_dir"], identity)
         display.say(f"{self.folder.path}: {blueprint.describe()}")
-        self._checkpoints = Checkpoints(self.folder.path / "checkpoints", run.keep_checkpoints)
-        self.engine = Engine(config, model, blueprint)
+        self._hosts.start((str(self.folder.path), _agreement(_settings(flags), model, blueprint)))
+        self.engine = Engine(config, model, blueprint, self.folder.path, self._hosts)
+        self._checkpoints = self.engine.checkpoints
 
     def run(self) -> None:
         config, engine, run = self.config, self.engine, self.config.run
@@ -97,17 +128,15 @@ class Training:
 
     def load_latest_weights(self) -> int:
         """For `score` without `run`. Gives their step, and writes nothing."""
-        learning = self.engine.learning
         if step := self._checkpoints.latest_step() or 0:
-            learning.state, _ = self._checkpoints.restore(step, learning.state)
+            self.engine.restore(step)
         self.engine.refresh_sampler()
         return step
 
     def _resume(self, step: int, pipeline: Pipeline) -> None:
-        self._first_step, learning = step, self.engine.learning
+        self._first_step = step
         if step:
-            learning.state, host = self._checkpoints.restore(step, learning.state)
-            pipeline.restore(host["pipeline"])
+            pipeline.restore(self.engine.restore(step)["pipeline"])
             display.say(f"resuming at step {step}")
         if aside := self.folder.begin(self._flags, step):
             display.say(
@@ -120,8 +149,8 @@ class Training:
         run, host = self.config.run, {"pipeline": pipeline.snapshot()}
 
         def save() -> None:
-            if step > (self._checkpoints.latest_step() or 0):
-                self._checkpoints.save(step, self.engine.learning.state, host)
+            if step > (self._checkpoints.latest_step() or 0) and self._hosts.in_step:
+                self.engine.save(step, host)
 
         if step == run.steps or _every(run.checkpoint_every, step):
             save()
@@ -194,13 +223,25 @@ class Training:
         )
 
 
+def _settings(flags: Flags, changed_only: bool = False) -> dict[str, str]:
+    """The flags, less those that only say how this process finds the others."""
+    text = flags.as_text(changed_only=changed_only)
+    return {name: text[name] for name in text if name not in _OF_THE_HOSTS}
+
+
+def _agreement(settings: dict[str, str], model: Model, blueprint: Blueprint) -> dict[str, str]:
+    """Hosts that differ in any of these would run different programs, or different weights."""
+    flags = {f"--{name}": text for name, text in settings.items() if name != "model"}
+    return {**flags, "the model": model.files.digest(), "the layout": blueprint.describe()}
+
+
 def _every(period: int, step: int) -> bool:
     return period > 0 and step % period == 0
 
 
 def _default_run_dir(flags: Flags) -> str:
     """The same command finds its own folder again, and another command gets another."""
-    changed = flags.as_text(changed_only=True)
+    changed = _settings(flags, changed_only=True)
     chosen = {name: changed[name] for name in changed if not _FREE_TO_CHANGE.fullmatch(name)}
     system = re.split(r"\W", flags.as_text()["system"])[-1]
     return f"runs/{system}-{_digest(chosen)}"

@@ -45,20 +45,23 @@ def prefill_commands(plans: list[Plan], shapes: Shapes) -> Iterator[PrefillComma
     queues = [collections.deque(plan.prefills) for plan in plans]
     while any(queues):
         most = max(sum(p.end - p.start for p in queue) for queue in queues)
-        size = _bucket(shapes.prefill_buckets, most)
-        sequences = max(2, size // _TOKENS_PER_PREFILLED_SEQUENCE)
-        zeros = _zeros_for(shapes)
-        command = PrefillCommand(
-            tokens=zeros(size),
-            positions=zeros(size),
-            write_pages=zeros(size),
-            kv_lengths=zeros(sequences),
-            query_starts=zeros(sequences + 1),
-            page_table=zeros(sequences, shapes.pages_per_sequence),
-        )
+        command = empty_prefill(shapes, _bucket(shapes.prefill_buckets, most))
         for replica, queue in enumerate(queues):
             _fill_prefill(PrefillCommand(*(a[replica] for a in command)), queue, shapes.page_size)
         yield command
+
+
+def empty_prefill(shapes: Shapes, tokens: int) -> PrefillCommand:
+    sequences = min(max(2, tokens // _TOKENS_PER_PREFILLED_SEQUENCE), shapes.slot_buckets[-1])
+    zeros = _zeros_for(shapes)
+    return PrefillCommand(
+        tokens=zeros(tokens),
+        positions=zeros(tokens),
+        write_pages=zeros(tokens),
+        kv_lengths=zeros(sequences),
+        query_starts=zeros(sequences + 1),
+        page_table=zeros(sequences, shapes.pages_per_sequence),
+    )
 
 
 def _fill_prefill(row: PrefillCommand, queue: collections.deque[Prefill], page_size: int) -> None:
@@ -86,10 +89,9 @@ def copy_command(plans: list[Plan], shapes: Shapes) -> CopyCommand:
     return CopyCommand(pairs[..., 0], pairs[..., 1])
 
 
-def decode_command(plans: list[Plan], shapes: Shapes) -> DecodeCommand:
-    slots = _bucket(shapes.slot_buckets, max(len(plan.decodes) for plan in plans))
+def empty_decode(shapes: Shapes, slots: int) -> DecodeCommand:
     zeros = _zeros_for(shapes)
-    command = DecodeCommand(
+    return DecodeCommand(
         tokens=zeros(slots),
         positions=zeros(slots),
         budgets=zeros(slots),
@@ -99,6 +101,11 @@ def decode_command(plans: list[Plan], shapes: Shapes) -> DecodeCommand:
         top_p=zeros(slots).astype(np.float32) + 1,
         top_k=zeros(slots),
     )
+
+
+def decode_command(plans: list[Plan], shapes: Shapes) -> DecodeCommand:
+    busiest = max(len(plan.decodes) for plan in plans)
+    command = empty_decode(shapes, _bucket(shapes.slot_buckets, busiest))
     for replica, plan in enumerate(plans):
         for slot, sequence in enumerate(plan.decodes):
             at, request = (replica, slot), sequence.request

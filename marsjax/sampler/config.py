@@ -3,6 +3,7 @@
 import dataclasses
 
 from marsjax.errors import require
+from marsjax.kernels.paged_attention import BACKENDS
 from marsjax.options import Options, option
 
 _BUCKETS = 4
@@ -17,6 +18,7 @@ class SamplerConfig(Options):
     cache_tokens: int = option(
         0, "Tokens in each replica's KV cache; 0 sizes it from the slots and the memory.", minimum=0
     )
+    paged_backend: str = option("auto", "The sampler's attention.", choices=BACKENDS)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,18 +3,11 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.sharding import Mesh
-from jax.typing import DTypeLike
 
 from marsjax import mesh as meshes
-from marsjax.models.config import ModelConfig
 from marsjax.models.decoder import Weights
 from marsjax.sampler import programs
 from marsjax.sampler.commands import CopyCommand, DecodeCommand, PrefillCommand
-
-_CPU_CACHE_BYTES = 2**30
-_CACHE_SHARE = 0.3
 
 
 class SamplerDevice:
@@ -26,7 +19,8 @@ class SamplerDevice:
     def load(self, weights: Weights) -> None:
         """Takes the learner's weights into the sampler's layout, and starts an empty cache."""
         self.unload()
-        self._weights = programs.sampling_weights(self.setup, weights)
+        # Finished first, since its temporaries need the memory that the cache will take.
+        self._weights = jax.block_until_ready(programs.sampling_weights(self.setup, weights))
         self._cache = programs.empty_cache(self.setup)
 
     def unload(self) -> None:
@@ -47,11 +41,3 @@ class SamplerDevice:
 
     def _put(self, command: Any) -> Any:
         return meshes.put_batch(command, self.setup.mesh)
-
-
-def affordable_tokens(model: ModelConfig, mesh: Mesh, dtype: DTypeLike) -> int:
-    """How many tokens a replica's cache may hold when the user gives no size."""
-    limit = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
-    budget = int(_CACHE_SHARE * limit) if limit else _CPU_CACHE_BYTES
-    per_token = 2 * model.layers * model.kv_heads * model.head_dim * jnp.dtype(dtype).itemsize
-    return budget * mesh.shape["tensor"] // per_token

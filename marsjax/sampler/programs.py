@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, UInt8
 
 from marsjax import mesh as meshes
-from marsjax.kernels.paged_attention import paged_attention
+from marsjax.kernels.paged_attention import PagedKernel, paged_attention
 from marsjax.kernels.products import product
 from marsjax.models.config import ModelConfig
-from marsjax.models.decoder import Decoder, Weights, for_inference, weight_shardings
+from marsjax.models.decoder import Decoder, Routing, Weights, for_inference, weight_shardings
 from marsjax.sampler.commands import CopyCommand, DecodeCommand, PrefillCommand
 from marsjax.sampler.config import Shapes
 from marsjax.sampler.draw import draw
@@ -37,12 +37,16 @@ class Setup:
     vocab_size: int
     shapes: Shapes
     end_tokens: frozenset[int]
+    attention: PagedKernel
+    records_routes: bool = False
 
 
 class Decoded(NamedTuple):
     tokens: Int[Any, "replicas slots decode_steps"]
     """-1 after a reply has ended."""
     logprobs: Float[Any, "replicas slots decode_steps"]
+    routes: UInt8[Any, "replicas slots decode_steps layers*experts_per_token"] | None
+    """Of the position that predicted each token."""
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -51,12 +55,17 @@ def sampling_weights(setup: Setup, weights: Weights) -> Weights:
     return jax.lax.with_sharding_constraint(for_inference(weights, setup.dtype), shardings)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def empty_cache(setup: Setup) -> Cache:
+def abstract_cache(setup: Setup) -> jax.ShapeDtypeStruct:
     model, shapes = setup.model, setup.shapes
     page = shapes.page_size, 2 * model.kv_heads, model.head_dim
-    cache = jnp.zeros((shapes.replicas, model.layers * (shapes.pages + 1), *page), setup.dtype)
-    return jax.lax.with_sharding_constraint(cache, NamedSharding(setup.mesh, _CACHE))
+    shape = shapes.replicas, model.layers * (shapes.pages + 1), *page
+    return jax.ShapeDtypeStruct(shape, setup.dtype, sharding=NamedSharding(setup.mesh, _CACHE))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def empty_cache(setup: Setup) -> Cache:
+    like = abstract_cache(setup)
+    return jax.lax.with_sharding_constraint(jnp.zeros(like.shape, like.dtype), like.sharding)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
@@ -100,7 +109,7 @@ def decode(
             query_starts=jnp.tile(jnp.arange(slots + 1), (replicas, 1)),
             page_table=page_table,
         )
-        hidden, cache = _forward(setup, decoder, cache, feed)
+        hidden, cache, routing = _forward(setup, decoder, cache, feed)
         logits = product("rsd,vd->rsv", hidden, decoder.unembedding(setup.dtype))
         # Split first and then gathered, or the compiler gathers the output matrix instead.
         for spec in (_BY_TENSOR, _BY_REPLICA):
@@ -112,15 +121,18 @@ def decode(
             command.top_p,
             command.top_k,
         )
-        out = Decoded(
-            out.tokens.at[..., step].set(jnp.where(live, tokens, -1)),
-            out.logprobs.at[..., step].set(logprobs),
-        )
+        routes = None
+        if routing is not None and setup.records_routes:
+            routes = routing.routes.reshape(replicas, -1, slots).swapaxes(1, 2)
+        new = Decoded(jnp.where(live, tokens, -1), logprobs, routes)
+        out = jax.tree.map(lambda whole, column: whole.at[:, :, step].set(column), out, new)
         live &= (step + 1 < command.budgets) & ~jnp.isin(tokens, end_tokens)
         return step + 1, live, tokens, cache, out
 
     shape = replicas, slots, setup.shapes.decode_steps
-    out = Decoded(jnp.full(shape, -1, jnp.int32), jnp.zeros(shape, jnp.float32))
+    width = setup.model.layers * setup.model.experts_per_token
+    routes = jnp.zeros((*shape, width), jnp.uint8) if setup.records_routes else None
+    out = Decoded(jnp.full(shape, -1, jnp.int32), jnp.zeros(shape, jnp.float32), routes)
     start = 0, command.budgets > 0, command.tokens, cache, out
     *_, cache, out = jax.lax.while_loop(unfinished, one_token, start)
     return cache, jax.lax.with_sharding_constraint(out, meshes.replicated(setup.mesh))
@@ -133,11 +145,8 @@ def _uniforms(key: Array, position: Array) -> Array:
 
 def _forward(
     setup: Setup, decoder: Decoder, cache: Cache, feed: PrefillCommand
-) -> tuple[Array, Cache]:
+) -> tuple[Array, Cache, Routing | None]:
     shapes = setup.shapes
-    # Small blocks follow a CPU's short contexts closely; accelerators want fewer, larger steps.
-    block_tokens = 32 if meshes.platform(setup.mesh) == "cpu" else 512
-    block_pages = min(max(1, block_tokens // shapes.page_size), shapes.pages_per_sequence)
 
     @jax.shard_map(
         mesh=setup.mesh,
@@ -150,9 +159,8 @@ def _forward(
         first = layer * (shapes.pages + 1)
         kv = jnp.stack([k[0], v[0]], 2).reshape(len(feed.tokens), -1, k.shape[-1])
         cache = cache.at[0, first + feed.write_pages, feed.positions % shapes.page_size].set(kv)
-        out = paged_attention(
-            q[0], cache[0], feed.kv_lengths, first + feed.page_table, feed.query_starts, block_pages
-        )
+        where = feed.kv_lengths, first + feed.page_table, feed.query_starts
+        out = paged_attention(q[0], cache[0], *where, setup.attention)
         return cache, out[None]
 
     return decoder(

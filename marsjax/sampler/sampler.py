@@ -4,9 +4,10 @@ import collections
 import copy
 from collections.abc import Callable
 
-from marsjax.records import Reply, Request, RequestKey
+from marsjax.records import Reply, Request, RequestKey, encode_routes
 from marsjax.sampler import commands
 from marsjax.sampler.device import SamplerDevice
+from marsjax.sampler.programs import Decoded
 from marsjax.sampler.scheduler import Scheduler, Sequence
 
 
@@ -71,16 +72,13 @@ class Sampler:
             self.counts["prefilled_tokens"] += int(command.query_starts[:, -1].sum())
         if any(plan.copies for plan in plans):
             self._device.copy_pages(commands.copy_command(plans, shapes))
-        tokens, logprobs = self._device.decode(commands.decode_command(plans, shapes))
-        self.counts["decode_steps"] += int((tokens >= 0).any((0, 1)).sum())
+        decoded = self._device.decode(commands.decode_command(plans, shapes))
+        self.counts["decode_steps"] += int((decoded.tokens >= 0).any((0, 1)).sum())
 
         ended = set()
         for replica, plan in enumerate(plans):
             for slot, sequence in enumerate(plan.decodes):
-                new = tokens[replica, slot] >= 0
-                self._extend(
-                    sequence, tokens[replica, slot, new].tolist(), logprobs[replica, slot].tolist()
-                )
+                self._extend(sequence, decoded, (replica, slot))
                 if sequence.reply.finish:
                     ended.add(sequence)
         self._scheduler.remove(ended)
@@ -88,11 +86,13 @@ class Sampler:
         done = [key for key in keys if all(s.reply.finish for s in self._groups[key])]
         return [(key, [s.reply for s in self._groups.pop(key)]) for key in done]
 
-    def _extend(self, sequence: Sequence, tokens: list[int], logprobs: list[float]) -> None:
-        reply = sequence.reply
-        for token, logprob in zip(tokens, logprobs, strict=False):
+    def _extend(self, sequence: Sequence, decoded: Decoded, at: tuple[int, int]) -> None:
+        reply, tokens = sequence.reply, decoded.tokens[at]
+        for step, token in enumerate(tokens[tokens >= 0].tolist()):
             reply.tokens.append(token)
-            reply.logprobs.append(logprob)
+            reply.logprobs.append(float(decoded.logprobs[at][step]))
+            if decoded.routes is not None:
+                reply.routes.append(encode_routes(decoded.routes[at][step]))
             reply.versions.append(self.version)
             self.counts["decoded_tokens"] += 1
             if token in self._device.setup.end_tokens:

@@ -1,18 +1,12 @@
-"""Where indexes and remote results are kept between runs."""
+"""Keeps remote results between runs."""
 
 import contextlib
 import hashlib
 import json
-import os
 import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-
-
-def cache_root(chosen: str) -> Path:
-    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "marsjax")
-    return Path(os.path.expanduser(chosen or default))
 
 
 class ResultCache:

@@ -11,14 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import tantivy
+from etils import epath
 from tqdm import tqdm
 
+from marsjax import storage
 from marsjax.data.corpus import GENERATED, Corpus
 from marsjax.data.text import well_formed
 from marsjax.errors import MarsjaxError, first_line, require
 
 FORMAT_VERSION = 1
-_MANIFEST = "marsjax-index.json"
+MANIFEST = "marsjax-index.json"
 _WRITER_BYTES = 256_000_000
 _MOST_QUERY_TERMS = 64
 # Scripts that put no spaces between words are indexed a character at a time.
@@ -28,7 +30,7 @@ _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff]")
 class Index:
     def __init__(self, path: Path) -> None:
         try:
-            self.manifest = json.loads((path / _MANIFEST).read_bytes())
+            self.manifest = json.loads((path / MANIFEST).read_bytes())
             version = self.manifest.get("format_version")
             require(
                 version == FORMAT_VERSION,
@@ -63,8 +65,8 @@ def build_index(corpus: Corpus, output: Path) -> Index:
         reasons = "; ".join(f"{name}: {why}" for name, why in list(corpus.problems.items())[:3])
         require(passages, f"the corpus has no readable passage ({reasons or 'it has no files'})")
         manifest = {"format_version": FORMAT_VERSION, "passages": passages}
-        (draft / _MANIFEST).write_text(json.dumps({**manifest, "unreadable": corpus.problems}))
-        if not (output / _MANIFEST).exists():  # another run may have been quicker
+        (draft / MANIFEST).write_text(json.dumps({**manifest, "unreadable": corpus.problems}))
+        if not (output / MANIFEST).exists():  # another run may have been quicker
             draft.replace(output)
     except (OSError, ValueError) as error:  # Tantivy reports I/O as ValueError
         raise MarsjaxError(f"cannot write the index {output}: {first_line(error)}") from error
@@ -75,7 +77,9 @@ def build_index(corpus: Corpus, output: Path) -> Index:
 
 def open_corpus(name: str, cache: Path) -> Index:
     """An index as it is; any other corpus is indexed once, and again when its files change."""
-    if os.path.exists(manifest := Path(os.path.expanduser(name), _MANIFEST)):
+    if storage.is_remote(name):
+        name = str(storage.local_copy(epath.Path(name), cache))
+    if os.path.exists(manifest := Path(os.path.expanduser(name), MANIFEST)):
         return Index(manifest.parent)
     corpus, digest = Corpus(name), hashlib.blake2b(digest_size=8)
     if name == GENERATED:

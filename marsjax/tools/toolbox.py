@@ -8,8 +8,9 @@ from typing import Any
 
 from marsjax.errors import require
 from marsjax.options import Options, option
+from marsjax.storage import cache_root
 from marsjax.tools import remote_search
-from marsjax.tools.cache import ResultCache, cache_root
+from marsjax.tools.cache import ResultCache
 from marsjax.tools.index import open_corpus
 from marsjax.tools.judge import judge
 from marsjax.tools.pages import Pages

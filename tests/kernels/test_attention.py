@@ -1,12 +1,17 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_paged_attention
 
-from marsjax.kernels.paged_attention import paged_attention
-from marsjax.kernels.tree_attention import tree_attention
-from tests.support.models import assert_trees_close
+from marsjax.kernels.paged_attention import PagedKernel, paged_attention
+from marsjax.kernels.references import reference_tree_attention
+from marsjax.kernels.tree_attention import TreeKernel, tree_attention
+from marsjax.kernels.tree_attention_tpu import tables
+from marsjax.kernels.tree_blocks import HIDDEN, PARTLY, WHOLLY
+from tests.support.models import assert_trees_close, mesh_of
 
 
 @pytest.mark.parametrize(
@@ -22,7 +27,7 @@ def test_paged_attention_agrees_with_the_tpu_kernels_reference(tokens, query_len
     arguments = q, pages, jnp.array(kv_lengths), table, jnp.cumsum(jnp.array([0, *query_lengths]))
     used = jnp.array([np.count_nonzero(query_lengths)])
     expected = ref_ragged_paged_attention(*arguments, used, sm_scale=8**-0.5)
-    actual = jax.jit(paged_attention, static_argnums=5)(*arguments, 5)
+    actual = jax.jit(paged_attention, static_argnums=5)(*arguments, PagedKernel("xla", 5))
     assert_trees_close(actual[: len(expected)], expected)
 
 
@@ -35,7 +40,7 @@ def test_tree_attention_equals_causal_attention_on_each_path(length):
     qkv = [jnp.asarray(rng.normal(size=(1, length, heads, 8)), jnp.float32) for heads in (4, 2, 2)]
 
     def packed(qkv):
-        out = tree_attention(*qkv, subtree_end)
+        out = tree_attention(subtree_end, TreeKernel("xla", mesh_of(), 128))(*qkv)
         return sum(jnp.sin(out[:, path]).sum() for path in paths)
 
     def apart(qkv):
@@ -45,3 +50,69 @@ def test_tree_attention_equals_causal_attention_on_each_path(length):
         return sum(jnp.sin(out).sum() for out in outs)
 
     assert_trees_close(*(jax.jit(jax.value_and_grad(f))(qkv) for f in (packed, apart)), 1e-4)
+
+
+def random_forest(length, seed):
+    """Each token hangs from its predecessor, or now and then from one of that one's ancestors."""
+    rng, ends, path = np.random.default_rng(seed), np.zeros(length, np.int32), []
+    chance, depth = rng.choice([0.01, 0.05, 0.3]), rng.choice([3, 20, 200])
+    for token in range(length):
+        if rng.random() < chance:
+            path = path[: -rng.integers(1, depth)]
+        path.append(token)
+        ends[path] = token + 1
+    return ends
+
+
+@pytest.mark.parametrize("backend", ["xla", "interpret"])
+def test_random_forests_in_value_and_gradient(backend):
+    @functools.partial(jax.jit, static_argnums=0)
+    def run(plain, ends, qkv):
+        fused = tree_attention(ends, TreeKernel(backend, mesh_of(), 128))
+        attend = functools.partial(reference_tree_attention, ends) if plain else fused
+        out, pull_back = jax.vjp(attend, *qkv)
+        return out, pull_back(qkv[0])
+
+    for seed in range(6):
+        rng, ends = np.random.default_rng(seed), random_forest(700, seed)[None]
+        qkv = [rng.standard_normal((1, 700, heads, 16), np.float32) for heads in (4, 2, 2)]
+        assert_trees_close(run(False, ends, qkv), run(True, ends, qkv), 1e-4)
+
+
+def test_splashs_tables_rebuild_the_whole_mask_from_few_patterns():
+    at, count, block = np.arange(512), 64, 8
+    # A comb, whose trunk's tokens end in as many different blocks as they can.
+    comb = np.maximum(512 - at, at + 1).astype(np.int32)
+    for ends in [comb, *(random_forest(512, seed) for seed in range(30))]:
+        mask = (at <= at[:, None]) & (at[:, None] < ends)
+        blocks = mask.reshape(count, block, count, block).swapaxes(1, 2)
+        by_query, by_key = jax.device_get(jax.jit(tables)(ends.reshape(count, block)))
+        assert len(by_query.partial_mask_blocks) == 5 * count
+        for info, axes, other in ((by_query, (0, 1, 2), 1), (by_key, (0, 2, 1), 0)):
+            kinds, patterns = info.block_mask[0], info.partial_mask_blocks.transpose(axes)
+            assert ((kinds == HIDDEN) == ~blocks.any((2, 3))).all()
+            assert ((kinds == WHOLLY) == blocks.all((2, 3))).all()
+            assert (patterns[info.mask_next[0]] == blocks)[kinds == PARTLY].all()
+            assert (info.data_next[0] == np.indices(kinds.shape)[other])[kinds != HIDDEN].all()
+
+
+def test_no_array_grows_as_the_square_of_the_row():
+    def temporaries(length):
+        def loss(qkv, ends):
+            return tree_attention(ends, TreeKernel("xla", mesh_of(), 512))(*qkv).sum()
+
+        qkv = [jax.ShapeDtypeStruct((1, length, 2, 16), jnp.float32)] * 3
+        program = jax.jit(jax.grad(loss)).lower(qkv, jax.ShapeDtypeStruct((1, length), jnp.int32))
+        return program.compile().memory_analysis().temp_size_in_bytes
+
+    assert temporaries(98_304) < 98_304**2 / 50
+
+
+def test_paged_attention_reads_only_the_pages_in_use(monkeypatch):
+    """One long sequence among short ones takes the steps of their sum, not of eight long ones."""
+    steps, loop = [], jax.lax.fori_loop
+    monkeypatch.setattr(jax.lax, "fori_loop", lambda a, b, *r: steps.append(b) or loop(a, b, *r))
+    lengths, table = jnp.array([400] + [4] * 7), jnp.zeros((8, 100), jnp.int32)
+    q, pages = jnp.ones((8, 2, 8)), jnp.ones((1, 4, 4, 8))
+    paged_attention(q, pages, lengths, table, jnp.arange(9), PagedKernel("xla", 1))
+    assert steps == [-(-107 // 8)]

@@ -11,6 +11,7 @@ import pytest
 
 from marsjax.grpo import Objective
 from marsjax.kernels.logprobs import choose_kernel
+from marsjax.kernels.tree_attention import choose_tree_kernel
 from marsjax.learner.config import LearnerConfig, OptimizerConfig
 from marsjax.learner.device import LearnerDevice
 from marsjax.learner.learner import Learner, token_weights
@@ -25,10 +26,16 @@ SAMPLES = [each for group in GROUPS for each in group]
 OPTIMIZER = OptimizerConfig(weight_decay=0.5, max_grad_norm=0.1, adam_epsilon=1e-3)
 
 
-def device(backend="xla", dtype=jnp.float32, objective=None, remat=False, **shape):
+def device(backend="xla", dtype=jnp.float32, objective=None, remat=False, attention="xla", **shape):
     mesh, model = mesh_of(**shape), tiny()
     kernel = choose_kernel(backend, mesh, model.config.hidden_size, dtype)
-    settings = kernel, objective or Objective(), OPTIMIZER, remat
+    settings = (
+        kernel,
+        objective or Objective(),
+        OPTIMIZER,
+        remat,
+        choose_tree_kernel(attention, mesh),
+    )
     return LearnerDevice(
         Setup(model.config, mesh, dtype, model.vocab_size, *settings), lively(mesh)
     )
@@ -170,3 +177,12 @@ def test_later_mini_batches_are_clipped_against_the_weights_at_the_start():
 def test_schedules(schedule, expected):
     config = OptimizerConfig(learning_rate=1.0, schedule=schedule, warmup_steps=1)
     assert [config.rate_at(n, 4) for n in range(4)] == pytest.approx([0.5, *expected], abs=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [{}, {"fsdp": 2, "tensor": 2}], ids=["one", "four"])
+def test_an_update_through_splash_in_interpret_mode(shape):
+    on = device("interpret", remat=True, attention="interpret", **shape)
+    assert_trees_close(packed_gradient(on, 320)[0], unpacked_gradient("token"), 1e-4)
+    norm, finite = on.take_step(1e-2)
+    assert finite and norm == pytest.approx(optax.tree.norm(unpacked_gradient("token")), 1e-4)

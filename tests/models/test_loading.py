@@ -10,7 +10,7 @@ from marsjax.models.config import parse_config
 from marsjax.models.decoder import weight_shapes
 from marsjax.models.source import open_model
 from marsjax.models.tiny import tiny_model_folder
-from tests.support.models import EIGHT, assert_trees_close, load, mesh_of, tiny
+from tests.support.models import EIGHT, EXPERTS, assert_trees_close, load, mesh_of, tiny
 
 BASE = json.loads((tiny_model_folder() / "config.json").read_text())
 NORM = "model.layers.1.input_layernorm.weight"
@@ -38,7 +38,7 @@ def edit(folder, tensors=lambda stored: {}, **config):
     ],
 )
 def test_both_spellings_of_rope_are_read(rope):
-    assert parse_config(BASE | rope).rope_theta == 5e5
+    assert parse_config(BASE | rope).rope.frequencies[2] == pytest.approx(5e5**-0.5)
 
 
 @pytest.mark.parametrize(
@@ -46,6 +46,8 @@ def test_both_spellings_of_rope_are_read(rope):
     [
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling of type 'dynamic'"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_parameters of type 'longrope'"),
+        ({"rope_scaling": {"type": "yarn"}}, "yarn RoPE needs a positive factor"),
+        (EXPERTS | {"mlp_only_layers": [0]}, "every layer must have experts"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, "window=8"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_window"),
@@ -66,6 +68,7 @@ def test_unsupported_settings_are_refused_by_name(settings, cause):
         ("Qwen2.5-7B-Instruct", 7_615_616_512),
         ("Qwen3-8B", 8_190_735_360),
         ("Qwen3-0.6B", 596_049_920),
+        ("Qwen3-30B-A3B-Thinking-2507", 30_532_122_624),
     ],
 )
 def test_published_configs_give_the_published_sizes(shared_data, name, parameters):

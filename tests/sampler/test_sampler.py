@@ -1,12 +1,15 @@
 """The real sampler, on the tiny model, against a plain forward pass."""
 
 import dataclasses
+import functools
 import re
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from marsjax.kernels.paged_attention import PagedKernel, ragged
 from marsjax.mesh import batch_shards, put_batch
 from marsjax.records import Request
 from marsjax.sampler.commands import decode_command
@@ -21,11 +24,12 @@ ROOMY = SamplerConfig(slots=12, decode_steps=3, prefill_tokens=40, page_size=4)
 NEVER_ENDS = frozenset({99})
 
 
-def start(config=ROOMY, end_tokens=NEVER_ENDS, **shape):
+def start(config=ROOMY, end_tokens=NEVER_ENDS, backend="xla", **shape):
     mesh, model = mesh_of(**shape), tiny()
     shapes = plan_shapes(config, batch_shards(mesh), 96, 10_000)
+    attention = PagedKernel(backend, block_pages=8)
     device = SamplerDevice(
-        Setup(model.config, mesh, jnp.float32, model.vocab_size, shapes, end_tokens)
+        Setup(model.config, mesh, jnp.float32, model.vocab_size, shapes, end_tokens, attention)
     )
     device.load(lively(mesh))
     return Sampler(device, model.tokenizer.decode), device
@@ -91,6 +95,42 @@ def test_eight_devices_equal_one():
     assert tokens_of(many) == tokens_of(one)
     for key, replies in one.items():
         logprobs = [reply.logprobs for reply in many[key]]
+        np.testing.assert_allclose(logprobs, [reply.logprobs for reply in replies], atol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_tpu_kernels_arguments_give_the_same_replies_through_its_reference(monkeypatch):
+    calls = []
+
+    def on_host(settings, *arrays):
+        """JAX's checks and its reference. What the kernel leaves undefined is NaN."""
+        arrays = [np.asarray(array) for array in arrays]
+        ragged.dynamic_validate_inputs(*arrays, **settings)
+        q, pages, lengths, table, starts, [count] = arrays
+        assert count >= 1 and (np.diff(starts)[:count] > 0).all()
+        calls.append(len(q))
+        out = np.full_like(q, np.nan)
+        for s in range(count):  # one by one, since each length compiles
+            span = slice(starts[s], starts[s + 1])
+            sizes = int(lengths[s]), int(span.stop - span.start)
+            out[span] = reference(q[span], pages, table[s], *sizes, settings["sm_scale"])
+        return out
+
+    @functools.partial(jax.jit, static_argnums=(3, 4, 5))
+    def reference(q, pages, row, length, queries, scale):
+        where = np.array([length], "i"), row[None], np.array([0, queries], "i"), np.array([1])
+        return ragged.ref_ragged_paged_attention(q, pages, *where, sm_scale=scale)
+
+    def stand_in(*arrays, **settings):
+        return jax.pure_callback(functools.partial(on_host, settings), arrays[0], *arrays)
+
+    monkeypatch.setattr(ragged, "ragged_paged_attention", stand_in)
+    # The long prompt takes two calls, in the second of which the other replica is idle.
+    asked = [request(0, 70, n=2, max_tokens=4), request(1, 6, n=3, max_tokens=2)]
+    ours, plain = (finish(start(backend=b, data=2)[0], asked) for b in ("pallas", "xla"))
+    assert len(set(calls)) > 1 and tokens_of(ours) == tokens_of(plain)
+    for key, replies in plain.items():
+        logprobs = [reply.logprobs for reply in ours[key]]
         np.testing.assert_allclose(logprobs, [reply.logprobs for reply in replies], atol=1e-4)
 
 

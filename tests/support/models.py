@@ -12,6 +12,14 @@ from marsjax.models.decoder import Decoder, weight_shardings
 from marsjax.models.source import open_model
 
 EIGHT = {"data": 2, "fsdp": 2, "tensor": 2}
+EIGHT_WITH_EXPERTS = {"fsdp": 2, "expert": 2, "tensor": 2}
+EXPERTS = {
+    "model_type": "qwen3_moe",
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "norm_topk_prob": True,
+}
 
 
 def mesh_of(**shape):
@@ -32,19 +40,23 @@ def lively(mesh):
     return {k: w if k.endswith("scale") else 5 * w for k, w in load(tiny(), mesh).items()}
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def plain_logits(config, weights, tokens):
-    """One unpacked sequence, through JAX's own causal attention."""
+def batch_logits(config, weights, tokens, mesh):
+    """Unpacked sequences, through JAX's own causal attention."""
     decoder = Decoder.bind(config, weights)
-    hidden, _ = decoder(
-        tokens[None],
-        jnp.arange(len(tokens))[None],
+    hidden, *_ = decoder(
+        tokens,
+        jnp.arange(tokens.shape[1])[None],
         lambda state, _, q, k, v: (state, jax.nn.dot_product_attention(q, k, v, is_causal=True)),
         None,
-        mesh=mesh_of(),
+        mesh=mesh,
         dtype=jnp.float32,
     )
-    return hidden[0] @ decoder.unembedding(jnp.float32).T
+    return hidden @ decoder.unembedding(jnp.float32).T
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def plain_logits(config, weights, tokens):
+    return batch_logits(config, weights, tokens[None], mesh_of())[0]
 
 
 def plain_logprobs(weights, tokens, temperature=1.0):

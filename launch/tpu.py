@@ -1,0 +1,219 @@
+"""Trains on a Cloud TPU slice through gcloud, and goes on after a preemption.
+
+    python launch/tpu.py --name=mars --zone=us-east5-b --type=v6e-32 --spot -- \\
+        --flagfile=mars_8b --train_data=gs://bucket/tasks.jsonl --run_dir=gs://bucket/run
+
+Run it from the checkout. It needs only gcloud and git. Ctrl-C leaves the run going, and the same
+command attaches to it again. The slice costs money until you delete it.
+"""
+
+import argparse
+import os
+import shlex
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from pathlib import Path
+
+RUNTIMES = {
+    "v4": "tpu-ubuntu2204-base",
+    "v5litepod": "v2-alpha-tpuv5-lite",
+    "v5p": "v2-alpha-tpuv5",
+    "v6e": "v2-alpha-tpuv6e",
+}
+KEYS = ("HF_TOKEN", "SERPER_API_KEY", "JUDGE_API_KEY")
+LOST = ("SUSPENDED", "FAILED")
+MARK = "marsjax-state:"
+
+# A TPU VM's own Python is too old, so uv brings one.
+INSTALL = """set -e
+chmod 600 marsjax-upload/keys
+rm -rf marsjax && mkdir marsjax && tar -xzf marsjax-upload/code.tar.gz -C marsjax
+command -v bwrap || { sudo apt-get update -qq && sudo apt-get install -y -qq bubblewrap; }
+python3 -m pip install --quiet --user uv
+test -d marsjax-venv || python3 -m uv venv --quiet --python 3.12 marsjax-venv
+cd marsjax
+python3 -m uv pip install --quiet --python ../marsjax-venv -c constraints.txt -e '.[tpu]'
+"""
+START = """rm -f marsjax.status marsjax.shown
+(
+  . marsjax-upload/keys
+  cd marsjax
+  nohup sh -c '../marsjax-venv/bin/python -u launch/train.py "$@"; echo $? > ../marsjax.status' \\
+    marsjax {flags} > ../marsjax.log 2>&1 < /dev/null &
+  echo $! > ../marsjax.pid
+)
+"""
+# JAX numbers the processes by the chips' places, so each worker's log says whether it is 0's.
+POLL = f"""if test -s marsjax.status; then state=$(cat marsjax.status)
+elif grep -qs launch/train.py "/proc/$(cat marsjax.pid 2> /dev/null)/cmdline"; then state=running
+else state=$(cat marsjax.status 2> /dev/null || echo idle); fi
+if grep -qs '^process 0 of' marsjax.log || ! grep -qs '^process [0-9]* of' marsjax.log; then
+  lines=$(cat marsjax.log 2> /dev/null | wc -l) shown=$(cat marsjax.shown 2> /dev/null || echo 0)
+  head -n "$lines" marsjax.log 2> /dev/null | tail -n "+$((shown + 1))"
+  echo "$lines" > marsjax.shown
+elif test "$state" != running && test "$state" != 0; then tail -n 3 marsjax.log; fi
+echo "{MARK}$state"
+"""
+
+
+class Slice:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+
+    def gcloud(self, group: str, verb: str, *words: str) -> subprocess.CompletedProcess[str]:
+        place = [f"--zone={self.options.zone}", "--quiet"]
+        place += [f"--project={self.options.project}"] * bool(self.options.project)
+        command = ["gcloud", "compute", "tpus", group, verb, *words, *place]
+        if self.options.dry_run:
+            print(shlex.join(command))
+            return subprocess.CompletedProcess(command, 0, "", "")
+        return subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+
+    def on_workers(self, script: str) -> subprocess.CompletedProcess[str]:
+        return self.gcloud(
+            "tpu-vm", "ssh", self.options.name, "--worker=all", f"--command={script}"
+        )
+
+    def state(self) -> str:
+        """Empty if there is no such slice."""
+        found = self.gcloud(
+            "queued-resources", "describe", self.options.name, "--format=value(state.state)"
+        )
+        return "" if "NOT_FOUND" in found.stderr else checked(found).stdout.strip()
+
+    def acquire(self) -> None:
+        options, queued = self.options, False
+        while (state := self.state()) != "ACTIVE":
+            if state == "FAILED" and queued:
+                sys.exit("error: the request failed; `queued-resources describe` says why")
+            if state in LOST:
+                checked(self.gcloud("queued-resources", "delete", options.name, "--force"))
+            if state in (*LOST, ""):
+                kind = [
+                    f"--accelerator-type={options.type}",
+                    f"--runtime-version={options.runtime}",
+                ]
+                kind += ["--spot"] * options.spot + options.create_flag
+                node = f"--node-id={options.name}"
+                checked(self.gcloud("queued-resources", "create", options.name, node, *kind))
+                queued = True
+            if options.dry_run:
+                return
+            print(f"waiting for the slice ({state or 'requested'})", flush=True)
+            time.sleep(options.poll_seconds)
+
+    def start(self) -> None:
+        print("installing on every worker", flush=True)
+        with tempfile.TemporaryDirectory() as temporary:
+            upload = pack_upload(Path(temporary, "marsjax-upload"))
+            target = f"{self.options.name}:"
+            checked(self.gcloud("tpu-vm", "scp", "--recurse", str(upload), target, "--worker=all"))
+        checked(self.on_workers(INSTALL))
+        checked(self.on_workers(START.format(flags=shlex.join(self.options.flags))))
+
+    def poll(self) -> set[str]:
+        """Prints what is new in process 0's log, and gives the workers' states."""
+        result, states = self.on_workers(POLL), set()
+        for line in result.stdout.splitlines():
+            if line.startswith(MARK):
+                states.add(line.removeprefix(MARK))
+            else:
+                print(line, flush=True)
+        return states | ({"unreachable"} if result.returncode else set())
+
+
+class GcloudFailed(Exception):
+    pass
+
+
+def checked(result: subprocess.CompletedProcess[str]) -> subprocess.CompletedProcess[str]:
+    if result.returncode:
+        raise GcloudFailed(f"{' '.join(result.args[:5])} failed: {result.stderr.strip()[-2000:]}")
+    return result
+
+
+def pack_upload(folder: Path) -> Path:
+    """The files that git does not ignore, and the keys, which a command line would expose."""
+    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    names = subprocess.run(listing, capture_output=True, check=True).stdout.split(b"\0")
+    folder.mkdir(mode=0o700)
+    with tarfile.open(folder / "code.tar.gz", "w:gz") as archive:
+        for name in filter(os.path.isfile, map(os.fsdecode, names)):
+            archive.add(name)
+    lines = (f"export {key}={shlex.quote(os.environ[key])}\n" for key in KEYS if key in os.environ)
+    (folder / "keys").write_text("".join(lines))
+    return folder
+
+
+def supervise(tpu: Slice) -> int:
+    """Until the run ends on a slice that is still there."""
+    options = tpu.options
+    while True:
+        try:
+            tpu.acquire()
+            if "running" not in tpu.poll():
+                tpu.start()
+            if options.dry_run:
+                return 0
+            while (states := tpu.poll()) != {"0"}:
+                time.sleep(options.poll_seconds)
+                if not alive(tpu):
+                    break
+                if not states & {"running", "unreachable"}:
+                    print("error: the run failed; each worker has a marsjax.log", file=sys.stderr)
+                    return 1
+            else:
+                return 0
+        except GcloudFailed:
+            if tpu.state() in ("ACTIVE", ""):  # so no preemption explains it
+                raise
+        print("the slice was preempted; the run will resume on a new one", flush=True)
+
+
+def alive(tpu: Slice) -> bool:
+    try:
+        return tpu.state() == "ACTIVE"
+    except GcloudFailed as error:  # this machine's network, more likely than not
+        print(f"warning: {error}", file=sys.stderr)
+        return True
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--name", required=True, help="of the queued resource and its node")
+    parser.add_argument("--zone", required=True)
+    parser.add_argument("--type", required=True, help="such as v4-32, v5litepod-16 or v6e-32")
+    parser.add_argument("--project", default="")
+    parser.add_argument("--runtime", default="", help="by default, the type's usual one")
+    parser.add_argument("--spot", action="store_true")
+    parser.add_argument("--create_flag", action="append", default=[], help="for gcloud's create")
+    parser.add_argument("--poll_seconds", type=float, default=60)
+    parser.add_argument("--dry_run", action="store_true", help="print gcloud's commands instead")
+    parser.add_argument("flags", nargs="+", help="train's, after --")
+    options = parser.parse_args()
+    options.runtime = options.runtime or RUNTIMES.get(options.type.partition("-")[0])
+    if not options.runtime:
+        parser.error(f"--type={options.type} needs --runtime; known: {', '.join(RUNTIMES)}")
+    if not any(flag.startswith("--run_dir=gs://") for flag in options.flags):
+        parser.error("train needs --run_dir=gs://..., since a slice's disks go with it")
+    if not Path("launch/train.py").exists():
+        parser.error("run this from the top of the checkout")
+    try:
+        return supervise(Slice(options))
+    except (GcloudFailed, OSError, subprocess.CalledProcessError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        delete = f"gcloud compute tpus queued-resources delete {options.name} --force"
+        print(f"To stop paying for the slice: {delete} --zone={options.zone}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,94 @@
+"""A dropless mixture of experts: tokens sorted by expert, and grouped matrix products.
+
+Along the expert axis, devices gather each other's tokens, apply their own experts, and scatter
+the sums back. No weight moves.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float, Int
+
+from marsjax import mesh as meshes
+from marsjax.kernels.products import precision_of
+
+_CHUNK_TOKENS = 16_384
+"""Gathered tokens at a time: enough to pay for reading the weights, and no more."""
+
+_ROWS, _INWARD, _OUTWARD = P(meshes.BATCH), P("expert", None, "tensor"), P("expert", "tensor")
+
+
+@functools.partial(jax.checkpoint, prevent_cse=False)  # saves two MLP-wide arrays, not five
+def gated(gate: Float[Array, "... mlp"], up: Float[Array, "... mlp"]) -> Float[Array, "... mlp"]:
+    return jax.nn.silu(gate) * up
+
+
+def mix_experts(
+    x: Float[Array, "rows length hidden"],
+    chosen: Int[Array, "rows length experts_per_token"],
+    gates: Float[Array, "rows length experts_per_token"],
+    gate: Float[Array, "experts hidden mlp"],
+    up: Float[Array, "experts hidden mlp"],
+    down: Float[Array, "experts mlp hidden"],
+    *,
+    mesh: Mesh,
+    chunk_tokens: int = _CHUNK_TOKENS,
+) -> Float[Array, "rows length hidden"]:
+    """Each token's sum, by `gates`, of its `chosen` experts' MLPs."""
+    chunk = max(1, chunk_tokens // mesh.shape["expert"])
+
+    @jax.shard_map(
+        mesh=mesh,
+        in_specs=(_ROWS, (_INWARD, _INWARD, _OUTWARD)),
+        out_specs=P("tensor", meshes.BATCH),
+        check_vma=False,
+    )
+    def on_device(columns: tuple[Array, ...], weights: tuple[Array, ...]) -> Array:
+        flat = [column.reshape(-1, column.shape[-1]) for column in columns]
+        apply, tokens = functools.partial(_own_experts, weights), len(flat[0])
+        if tokens <= chunk:
+            return apply(flat).reshape(1, *columns[0].shape)
+        padding = (0, -tokens % chunk), (0, 0)
+        chunks = [jnp.pad(c, padding).reshape(-1, chunk, c.shape[-1]) for c in flat]
+        out = jax.lax.map(jax.checkpoint(apply, prevent_cse=False), chunks)
+        return out.reshape(-1, out.shape[-1])[:tokens].reshape(1, *columns[0].shape)
+
+    return on_device((x, chosen, gates), (gate, up, down)).sum(0, dtype=x.dtype)
+
+
+def _own_experts(weights: tuple[Array, ...], columns: list[Array]) -> Array:
+    (gate, up, down), count = weights, len(weights[0])
+    x, chosen, gates = jax.lax.all_gather(columns, "expert", tiled=True)
+    local = chosen.reshape(-1) - jax.lax.axis_index("expert") * count
+    local = jnp.where((local >= 0) & (local < count), local, count)  # the others' sort last
+    order = jnp.argsort(local)
+    inverse = jnp.argsort(order)
+    sizes = (local == jnp.arange(count)[:, None]).sum(1, dtype=jnp.int32)
+    # A grouped product leaves the rows after its last group undefined, in its gradient too.
+    ours = (jnp.arange(len(order)) < sizes.sum())[:, None]
+    grouped = functools.partial(
+        jax.lax.ragged_dot, group_sizes=sizes, precision=precision_of(x.dtype)
+    )
+    rows = jnp.where(ours, _permute(jnp.repeat(x, chosen.shape[1], 0), order, inverse), 0)
+    rows = jnp.where(ours, grouped(gated(grouped(rows, gate), grouped(rows, up)), down), 0)
+    results = _permute(rows, inverse, order).reshape(*chosen.shape, -1)
+    mixed = (results * gates[..., None]).sum(1).astype(x.dtype)
+    return jax.lax.psum_scatter(mixed, "expert", tiled=True)
+
+
+@jax.custom_vjp
+def _permute(rows: Array, order: Array, inverse: Array) -> Array:
+    """Its gradient is a gather too, where JAX's own would be a far slower scatter."""
+    return rows.at[order].get(mode="promise_in_bounds")
+
+
+def _permute_backward(saved: Any, cotangent: Array) -> Any:
+    order, inverse = saved
+    return _permute(cotangent, inverse, order), None, None
+
+
+_permute.defvjp(lambda rows, *both: (_permute(rows, *both), both), _permute_backward)

@@ -1,0 +1,30 @@
+"""Plain versions of packed attention and the experts, for checks. No run uses them."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+
+def reference_tree_attention(
+    subtree_end: Int[Array, "rows length"],
+    q: Float[Array, "rows length heads head_dim"],
+    k: Float[Array, "rows length kv_heads head_dim"],
+    v: Float[Array, "rows length kv_heads head_dim"],
+) -> Float[Array, "rows length heads head_dim"]:
+    at = jnp.arange(q.shape[1])
+    mask = (at <= at[:, None]) & (at[:, None] < subtree_end[:, None])
+    return jax.nn.dot_product_attention(q, k, v, mask=mask[:, None])
+
+
+def reference_experts(
+    x: Float[Array, "rows length hidden"],
+    chosen: Int[Array, "rows length experts_per_token"],
+    gates: Float[Array, "rows length experts_per_token"],
+    gate: Float[Array, "experts hidden mlp"],
+    up: Float[Array, "experts hidden mlp"],
+    down: Float[Array, "experts mlp hidden"],
+) -> Float[Array, "rows length hidden"]:
+    """Every expert on every token."""
+    inner = jax.nn.silu(jnp.einsum("rld,edm->rlem", x, gate)) * jnp.einsum("rld,edm->rlem", x, up)
+    shares = jnp.einsum("rlk,rlke->rle", gates, jax.nn.one_hot(chosen, len(gate)))
+    return jnp.einsum("rlem,emd,rle->rld", inner, down, shares)

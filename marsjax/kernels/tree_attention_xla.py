@@ -1,0 +1,111 @@
+"""One packed row's attention in XLA, over only the blocks that its mask shows.
+
+Heads come first, and those that share a key are folded into the queries. Then every product is
+a plain batched one, and no array of scores is ever transposed.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from marsjax.kernels.products import product
+from marsjax.kernels.tree_blocks import HIDDEN, block_kinds, visible
+
+_MASKED = -1e30
+
+
+def attend(
+    ends: Int[Array, "blocks block"],
+    q: Float[Array, "heads length head_dim"],
+    k: Float[Array, "kv_heads length head_dim"],
+    v: Float[Array, "kv_heads length head_dim"],
+) -> Float[Array, "heads length head_dim"]:
+    (count, block), (kv_heads, _, head_dim) = ends.shape, k.shape
+
+    def by_block(x: Array) -> Array:
+        blocks = jnp.moveaxis(x.reshape(kv_heads, -1, count, block, head_dim), 2, 0)
+        return blocks.reshape(count, kv_heads, -1, head_dim)
+
+    queries, keys, values = map(by_block, (q, k, v))
+    if count == 1:  # nothing to skip, and small enough to keep for the gradient
+        weights = jax.nn.softmax(_scores(ends, queries[0], keys, 0, 0)).astype(v.dtype)
+        out = product("hqk,hkd->hqd", weights, values[0]).astype(q.dtype)[None]
+    else:
+        out = _blockwise(ends, queries, keys, values)
+    return jnp.moveaxis(out.reshape(count, kv_heads, -1, block, head_dim), 0, 2).reshape(q.shape)
+
+
+def _scores(ends: Array, queries: Array, keys: Array, row: Any, column: Any) -> Array:
+    block = ends.shape[1]
+    at = row * block + jnp.arange(queries.shape[1])[:, None] % block
+    seen = visible(at, column * block + jnp.arange(block), ends[column])
+    scores = product("hqd,hkd->hqk", queries, keys[column]) * queries.shape[-1] ** -0.5
+    return scores + jnp.where(seen, 0, _MASKED)
+
+
+def _over_seen_blocks(kinds: Array, step: Callable[[Array, Any], Any], start: Any) -> Any:
+    order = jnp.argsort(kinds == HIDDEN)
+    count = (kinds != HIDDEN).sum()
+    return jax.lax.fori_loop(0, count, lambda n, state: step(order[n], state), start)
+
+
+@jax.custom_vjp
+def _blockwise(ends: Array, queries: Array, keys: Array, values: Array) -> Array:
+    return _forward(ends, queries, keys, values)[0]
+
+
+def _forward(ends: Array, queries: Array, keys: Array, values: Array) -> tuple[Array, Any]:
+    def one_row(inputs: tuple[Array, ...]) -> tuple[Array, Array]:
+        row, kinds, q = inputs
+
+        def fold(column: Array, running: tuple[Array, ...]) -> tuple[Array, ...]:
+            peak, mass, out = running
+            scores = _scores(ends, q, keys, row, column)
+            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+            weights, scale = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            mixed = product("hqk,hkd->hqd", weights.astype(q.dtype), values[column])
+            return new_peak, scale * mass + weights.sum(-1, keepdims=True), scale * out + mixed
+
+        zeros = jnp.zeros(q.shape, jnp.float32)
+        start = zeros[..., :1] + _MASKED, zeros[..., :1], zeros
+        peak, mass, out = _over_seen_blocks(kinds, fold, start)
+        return (out / mass).astype(q.dtype), (peak + jnp.log(mass))[..., 0]
+
+    out, log_mass = jax.lax.map(one_row, (jnp.arange(len(ends)), block_kinds(ends), queries))
+    return out, (ends, queries, keys, values, out, log_mass)
+
+
+def _backward(saved: Any, d_out: Array) -> Any:
+    ends, queries, keys, values, out, log_mass = saved
+    dtype, scale = queries.dtype, queries.shape[-1] ** -0.5
+
+    def one_row(totals: tuple[Array, Array], inputs: tuple[Array, ...]) -> Any:
+        row, kinds, q, out, d_out, log_mass = inputs
+        mean = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
+
+        def add(column: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+            d_q, d_keys, d_values = sums
+            weights = jnp.exp(_scores(ends, q, keys, row, column) - log_mass[..., None])
+            d_weights = product("hqd,hkd->hqk", d_out, values[column])
+            d_scores = (scale * weights * (d_weights - mean)).astype(dtype)
+            d_k = d_keys[column] + product("hqk,hqd->hkd", d_scores, q)
+            d_v = d_values[column] + product("hqk,hqd->hkd", weights.astype(dtype), d_out)
+            return (
+                d_q + product("hqk,hkd->hqd", d_scores, keys[column]),
+                jax.lax.dynamic_update_index_in_dim(d_keys, d_k, column, 0),
+                jax.lax.dynamic_update_index_in_dim(d_values, d_v, column, 0),
+            )
+
+        d_q, *rest = _over_seen_blocks(kinds, add, (jnp.zeros(q.shape, jnp.float32), *totals))
+        return tuple(rest), d_q.astype(dtype)
+
+    zeros = jnp.zeros(keys.shape, jnp.float32)
+    rows = jnp.arange(len(ends)), block_kinds(ends), queries, out, d_out, log_mass
+    (d_keys, d_values), d_queries = jax.lax.scan(one_row, (zeros, zeros), rows)
+    return None, d_queries, d_keys.astype(dtype), d_values.astype(dtype)
+
+
+_blockwise.defvjp(_forward, _backward)

@@ -1,0 +1,188 @@
+"""Many hosts. Process 0 runs the systems and the scheduler; the others repeat its device calls."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import pickle
+import re
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from marsjax import environment
+from marsjax.errors import MarsjaxError, first_line, require
+from marsjax.options import Options, option
+
+_HEARTBEAT_SECONDS = 100
+# Two fixed sizes, so that a broadcast compiles twice: one for most commands, one for the rest.
+_FIRST_BYTES, _LATER_BYTES = 2**16, 2**22
+_START, _STOP = "start", "stop"
+
+
+@dataclasses.dataclass(frozen=True)
+class HostConfig(Options):
+    coordinator: str = option(
+        "auto",
+        "auto joins a TPU slice's other hosts; none is one host; cluster asks Slurm, MPI or "
+        "Kubernetes; or the host:port of the process whose --process_index is 0.",
+    )
+    process_count: int = option(1, "With a --coordinator address: processes in all.", minimum=1)
+    process_index: int = option(0, "With a --coordinator address: this process's.", minimum=0)
+    stall_seconds: int = option(
+        1800, "On many hosts, exit when no device call has ended for this long.", minimum=5
+    )
+
+
+class Hosts:
+    """On one host it does nothing. Messages travel through the devices, as any array would."""
+
+    def __init__(self, stall_seconds: float = HostConfig.stall_seconds) -> None:
+        self.index, self.count = jax.process_index(), jax.process_count()
+        self.in_step = True
+        """False once a call has failed, since the others may be anywhere in it."""
+        self._stall_seconds = stall_seconds
+        self._calls: dict[str, Callable[..., Any]] = {}
+        self._progress = time.monotonic()
+        self._done = threading.Event()
+
+    def start(self, message: Any = None) -> Any:
+        """Gives every process process 0's `message`, and starts the watch for stalls."""
+        if self.count == 1:
+            return message
+        _, message = self._exchange(_START, message)
+        threading.Thread(target=self._watch, name="marsjax-stall", daemon=True).start()
+        return message
+
+    def mirror(self, target: Any, *methods: str, sent: int | None = None) -> None:
+        """From now on all hosts repeat process 0's calls, with their first `sent` arguments."""
+        for method in methods if self.count > 1 else ():
+            name = f"{type(target).__name__}.{method}"
+            self._calls[name] = getattr(target, method)
+            if self.index == 0:
+                setattr(target, method, functools.partial(self._lead, name, sent))
+
+    def follow(self) -> None:
+        """Until process 0 stops."""
+        while (message := self._exchange())[0] != _STOP:
+            with self._together():
+                self._calls[message[0]](*message[1])
+
+    def stop(self, error: BaseException | None) -> None:
+        self._exchange(_STOP, error and first_line(error))
+        self._done.set()
+
+    def _lead(self, name: str, sent: int | None, *args: Any) -> Any:
+        self._exchange(name, args[:sent])
+        with self._together():
+            return self._calls[name](*args)
+
+    def _exchange(self, name: str = "", content: Any = None) -> tuple[str, Any]:
+        with self._together():
+            name, content = pickle.loads(_broadcast(pickle.dumps((name, content))))
+        if name == _STOP and self.index:
+            self._done.set()
+            require(content is None, f"process 0 stopped: {content}")
+        return name, content
+
+    @contextlib.contextmanager
+    def _together(self) -> Iterator[None]:
+        self.in_step = False
+        yield
+        self.in_step, self._progress = True, time.monotonic()
+
+    def _watch(self) -> None:
+        # JAX's heartbeat comes from a thread of its own, and so goes on in a host that hangs.
+        while not self._done.wait(1):
+            if time.monotonic() - self._progress > self._stall_seconds:
+                self.abandon(
+                    f"no device call has ended for {self._stall_seconds:g} seconds, so a host has "
+                    "stalled; if a compilation or a tool needs longer, raise --stall_seconds"
+                )
+
+    def abandon(self, reason: str) -> NoReturn:
+        """Exits at once, where JAX's own shutdown would wait for the other hosts."""
+        print(f"error: process {self.index}: {reason}", file=sys.stderr, flush=True)
+        os._exit(1)
+
+    @property
+    def stopped(self) -> bool:
+        return self._done.is_set()
+
+
+@contextlib.contextmanager
+def join(config: HostConfig) -> Iterator[Hosts]:
+    """Before JAX has looked for devices. However one host leaves this, the others leave too."""
+    _initialize(config)
+    hosts = Hosts(config.stall_seconds)
+    if hosts.count == 1:
+        yield hosts
+        return
+    print(f"process {hosts.index} of {hosts.count}", flush=True)
+    failure: BaseException | None = None
+    try:
+        try:
+            yield hosts
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            if hosts.index == 0 and hosts.in_step:
+                hosts.stop(failure)
+    except BaseException as error:
+        if hosts.stopped:
+            raise
+        if not isinstance(error, MarsjaxError):
+            traceback.print_exc()
+        hosts.abandon(f"this host or another failed: {first_line(error)}")
+
+
+def _initialize(config: HostConfig) -> None:
+    address = config.coordinator
+    named = address not in ("auto", "none", "cluster")
+    require(
+        not named or re.fullmatch(r"\S+:\d+", address),
+        f"--coordinator={address}: expected auto, none, cluster or host:port",
+    )
+    require(named or config.process_count == 1, "--process_count needs --coordinator=host:port")
+    require(config.process_index < config.process_count, "--process_index is over --process_count")
+    if address == "none" or (address == "auto" and not environment.has_tpu()):
+        return
+    settings: dict[str, Any] = {}
+    if named:
+        settings = {
+            "coordinator_address": address,
+            "coordinator_bind_address": address if address.startswith("127.") else None,
+            "num_processes": config.process_count,
+            "process_id": config.process_index,
+            "cluster_detection_method": "deactivate",
+        }
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    try:
+        heartbeat = min(_HEARTBEAT_SECONDS, config.stall_seconds)
+        jax.distributed.initialize(heartbeat_timeout_seconds=heartbeat, **settings)
+    except (RuntimeError, ValueError, OSError) as error:
+        raise MarsjaxError(
+            f"cannot join the other hosts ({first_line(error)}); for one, pass --coordinator=none"
+        ) from error
+
+
+def _broadcast(data: bytes) -> bytes:
+    """Process 0's `data`, on every process."""
+    framed = len(data).to_bytes(8) + data
+
+    def piece(start: int, size: int) -> bytes:
+        words = np.frombuffer(framed[start : start + size].ljust(size, b"\0"), np.uint32)
+        return multihost_utils.broadcast_one_to_all(words).tobytes()
+
+    first = piece(0, _FIRST_BYTES)
+    end = 8 + int.from_bytes(first[:8])
+    later = (piece(start, _LATER_BYTES) for start in range(_FIRST_BYTES, end, _LATER_BYTES))
+    return b"".join([first, *later])[8:end]

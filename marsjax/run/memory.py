@@ -1,0 +1,86 @@
+"""What each device holds between programs, and how much cache fits beside that."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from marsjax import mesh as meshes
+from marsjax.models.config import ModelConfig
+from marsjax.models.decoder import Weights, for_inference, weight_shapes, weight_shardings
+from marsjax.run.chips import TPUS
+from marsjax.sampler.config import SamplerConfig
+
+_CPU_CACHE_BYTES = 2**30
+SPARE_SHARE = 0.03
+"""Of a device's memory: for compiled code, commands and fragmentation."""
+
+
+class Resident(NamedTuple):
+    """Bytes on each device."""
+
+    state: int
+    """Float32 weights, Adam's two moments, and any reference for the KL term."""
+    gradient: int
+    sampler_weights: int
+    cache_token: int
+
+    @classmethod
+    def of(cls, model: ModelConfig, mesh: Mesh, dtype: Any, reference: bool) -> "Resident":
+        size = functools.partial(_bytes, model, mesh)
+        master, copy = size(meshes.LEARNER_LAYOUT), size(meshes.LEARNER_LAYOUT, dtype)
+        heads = 2 * model.kv_heads // mesh.shape["tensor"]
+        return cls(
+            state=3 * master + reference * copy,
+            gradient=master,
+            sampler_weights=size(meshes.SAMPLER_LAYOUT, dtype),
+            cache_token=model.layers * heads * _stored_width(model, mesh) * dtype.itemsize,
+        )
+
+
+def device_memory(mesh: Mesh) -> int | None:
+    """None on a CPU, where the user's other programs share it."""
+    if tpu := TPUS.get(mesh.devices.flat[0].device_kind):
+        return tpu.memory
+    return (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
+
+
+def affordable_tokens(
+    resident: Resident, model: ModelConfig, mesh: Mesh, sampler: SamplerConfig
+) -> int:
+    """For each replica's cache. The room kept for temporaries is a bound that `plan` checks."""
+    if (memory := device_memory(mesh)) is None:
+        return _CPU_CACHE_BYTES // resident.cache_token
+    routed = model.experts_per_token * mesh.shape["expert"] * model.hidden_size
+    widest = max(routed, model.mlp_size, model.heads * model.head_dim)
+    temporaries = (
+        3 * resident.sampler_weights // model.layers  # a scanned layer's weights are copied
+        + 24 * sampler.slots * model.vocab_size
+        + 24 * max(sampler.prefill_tokens, sampler.slots) * widest
+    )
+    left = (1 - SPARE_SHARE) * memory - resident.state - resident.sampler_weights - temporaries
+    return max(0, int(left)) // resident.cache_token
+
+
+def abstract_weights(
+    model: ModelConfig, mesh: Mesh, layout: meshes.Layout, dtype: Any = jnp.float32
+) -> Weights:
+    """Shapes and shardings, as a forward pass in `dtype` would hold them."""
+    shapes = {k: jax.ShapeDtypeStruct(v, jnp.float32) for k, v in weight_shapes(model).items()}
+    cast: Callable[[Any], Any] = functools.partial(for_inference, dtype=dtype)
+    shardings = weight_shardings(model, mesh, layout)
+    return {k: w.update(sharding=shardings[k]) for k, w in jax.eval_shape(cast, shapes).items()}
+
+
+def _bytes(model: ModelConfig, mesh: Mesh, *how: Any) -> int:
+    weights = abstract_weights(model, mesh, *how).values()
+    return sum(math.prod(w.sharding.shard_shape(w.shape)) * w.dtype.itemsize for w in weights)
+
+
+def _stored_width(model: ModelConfig, mesh: Mesh) -> int:
+    lanes = 128 if meshes.platform(mesh) == "tpu" else 1
+    return model.head_dim + -model.head_dim % lanes

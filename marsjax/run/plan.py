@@ -1,0 +1,183 @@
+"""`marsjax plan`: whether a run fits a TPU slice, by the TPU compiler, on a machine with no TPU."""
+
+import concurrent.futures
+import dataclasses
+import json
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from tqdm import tqdm
+
+from marsjax.data.tasks import load_tasks
+from marsjax.errors import MarsjaxError, first_line, require
+from marsjax.models.source import open_outline
+from marsjax.options import Options, option
+from marsjax.rollout.system import roles_of
+from marsjax.run import estimates
+from marsjax.run.blueprint import Blueprint
+from marsjax.run.chips import TPUS, Tpu, devices_of
+from marsjax.run.compiled import trace_programs
+from marsjax.run.config import RunConfig, TrainConfig
+from marsjax.run.flags import Flags
+
+_GIB = 2**30
+_EVALUATION_TASKS = 256
+_SHORTER_ROWS = (
+    "shorten the longest of --row_lengths (and the roles' limits with it), keep --remat on, "
+    "raise --mesh's tensor axis, or use more chips"
+)
+_SMALLER_CACHE = "lower --cache_tokens, --slots or --prefill_tokens, or raise --mesh's tensor axis"
+_ADVICE = {
+    **dict.fromkeys(("gradient", "score"), _SHORTER_ROWS),
+    **dict.fromkeys(("prefill", "copy", "decode"), _SMALLER_CACHE),
+    **dict.fromkeys(("step", "refresh"), "use more chips, or raise --mesh's tensor or expert axis"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Target(Options):
+    topology: str = option("", "A TPU slice, as v6e:4x8 or by Cloud's name, as v6e-32.")
+    output: str = option("", "Also write the figures to this file, as JSON.")
+
+
+@dataclasses.dataclass(frozen=True)
+class PlanConfig(TrainConfig):
+    target: Target
+
+
+def main(arguments: Sequence[str]) -> None:
+    flags = Flags.with_system(arguments, PlanConfig, RunConfig.system)
+    if flags.wants_help:
+        print(flags.help())
+        return
+    config = PlanConfig(**flags.build())
+    require(config.target.topology, "plan needs --topology, such as v6e:4x8 or v6e-32")
+    jax.config.update("jax_platforms", "cpu")
+    devices = devices_of(config.target.topology)
+    blueprint = Blueprint.of(config, open_outline(config.run.model), devices)
+    chip = TPUS[devices[0].device_kind]
+    print(blueprint.describe(), flush=True)
+    figures = {
+        "memory_gib": chip.memory / _GIB,
+        **_capacity(blueprint, config),
+        **_estimates(blueprint, config, chip),
+        "programs": _compile(blueprint, config),
+    }
+    print(_report(figures, config))
+    if config.target.output:
+        try:
+            with open(os.path.expanduser(config.target.output), "w") as file:
+                json.dump(figures, file, indent=1)
+        except OSError as error:
+            raise MarsjaxError(f"cannot write --output: {first_line(error)}") from error
+    for name, program in figures["programs"].items():
+        require(
+            program["peak_gib"] <= figures["memory_gib"],
+            f"it does not fit: {name} needs {program['peak_gib']:.1f} GiB of a chip's "
+            f"{figures['memory_gib']:.1f}; {_ADVICE[name]}",
+        )
+    print("It fits. Compiled, not run.")
+
+
+def _compile(blueprint: Blueprint, config: TrainConfig) -> dict[str, dict[str, Any]]:
+    traced = trace_programs(blueprint, config.learner.mini_batches)
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as threads:
+        jobs = {name: threads.submit(program.lower().compile) for name, program in traced.items()}
+        bar = tqdm(jobs.items(), "compiling", leave=False, disable=None)
+        return {name: _measure(name, job, blueprint) for name, job in bar}
+
+
+def _measure(name: str, job: concurrent.futures.Future[Any], blueprint: Blueprint) -> Any:
+    try:
+        compiled = job.result()
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        said = " ".join(str(error).split())[:240]
+        raise MarsjaxError(f"it does not fit: {_ADVICE[name]}. Of {name}: {said}") from error
+    held, size, text = blueprint.resident, compiled.memory_analysis(), compiled.as_text()
+    # A program's arguments are counted by the compiler. These wait beside it.
+    beside = {
+        "gradient": held.state - held.gradient,
+        "score": held.state,
+        "step": held.state - 3 * held.gradient,
+        "refresh": held.state - held.gradient,
+        "copy": held.state + held.sampler_weights,
+    }.get(name, held.state)
+    if name == "prefill":  # it needs no output matrix, and is not handed what it does not use
+        model = blueprint.sampler.model
+        matrix = model.vocab_size * model.hidden_size * blueprint.sampler.dtype.itemsize
+        beside += (not model.tied) * matrix // blueprint.sampler.mesh.shape["tensor"]
+    new = size.output_size_in_bytes - size.alias_size_in_bytes + size.generated_code_size_in_bytes
+    gathers = re.findall(r"= \(?(?:\w+\[[\d,]*\]\S*,? ?)+\)? all-gather(?:-start)?\(", text)
+    shapes = re.findall(r"\w\[([\d,]+)\]", " ".join(gathers))
+    kernels = re.findall(r"%([a-z_-]+?)[._\d]* = .*custom_call_target=\"tpu_custom_call\"", text)
+    return {
+        "peak_gib": (beside + size.argument_size_in_bytes + new + size.temp_size_in_bytes) / _GIB,
+        "temporaries_gib": size.temp_size_in_bytes / _GIB,
+        "kernels": sorted(set(kernels)),
+        "gathered_shapes": sorted({tuple(map(int, shape.split(","))) for shape in shapes}),
+    }
+
+
+def _capacity(blueprint: Blueprint, config: TrainConfig) -> dict[str, Any]:
+    shapes, held = blueprint.sampler.shapes, blueprint.resident
+    return {
+        "state_gib": held.state / _GIB,
+        "sampler_weights_gib": held.sampler_weights / _GIB,
+        "cache_gib": shapes.pages * shapes.page_size * held.cache_token / _GIB,
+        "full_length_sequences": shapes.replicas * (shapes.pages // shapes.pages_per_sequence),
+        "slots": shapes.replicas * config.sampler.slots,
+    }
+
+
+def _estimates(blueprint: Blueprint, config: TrainConfig, chip: Tpu) -> dict[str, Any]:
+    roles, settings = roles_of(config.system), config.evaluation
+    size = getattr(config.system, "group_size", 8)
+    groups = estimates.draw_lengths(roles, config.pipeline.groups_per_update, size)
+    work = estimates.learner_work(blueprint, groups)
+    tasks = settings.eval_tasks or _EVALUATION_TASKS
+    if settings.eval_data:
+        tasks = min(len(load_tasks(settings.eval_data)), settings.eval_tasks or math.inf)  # type: ignore[assignment]
+    evaluation = estimates.draw_lengths(roles, tasks * len(roles), 1)
+    return {
+        "group_size": size,
+        "executed_attention_flops": work.executed_attention,
+        "useful_attention_flops": work.useful_attention,
+        "learning_seconds": work.executed_flops / (chip.flops * blueprint.learner.mesh.size),
+        "sampling_seconds": estimates.sampling_seconds(blueprint, groups, chip),
+        "evaluation_tasks": tasks,
+        "evaluation_seconds": estimates.sampling_seconds(blueprint, evaluation, chip),
+    }
+
+
+def _report(figures: Mapping[str, Any], config: TrainConfig) -> str:
+    table = "\n".join(
+        f"  {name:9}{p['peak_gib']:6.1f}{p['temporaries_gib']:13.2f}  {', '.join(p['kernels'])}"
+        for name, p in figures["programs"].items()
+    )
+    executed, useful = figures["executed_attention_flops"], figures["useful_attention_flops"]
+    return f"""
+GiB on each chip, of {figures["memory_gib"]:.1f}. A peak counts all that is resident at once: the \
+learner's state ({figures["state_gib"]:.1f}),
+and in sampling the sampler's weights ({figures["sampler_weights_gib"]:.1f}) and the cache \
+({figures["cache_gib"]:.1f}).
+  program    peak  temporaries  kernels
+{table}
+
+The cache holds {figures["full_length_sequences"]:,} sequences of {config.longest:,} tokens; \
+there are {figures["slots"]:,} slots.
+
+Estimates, for {config.pipeline.groups_per_update} groups of {figures["group_size"]} whose lengths \
+are uniform up to each role's limits,
+at peak FLOPs and bandwidth and with no communication:
+  attention   {executed:.2e} FLOPs executed for {useful:.2e} useful ({executed / useful:.2f} x)
+  update      at least {figures["sampling_seconds"]:,.1f} s of sampling and \
+{figures["learning_seconds"]:,.1f} s of learning
+  evaluation  at least {figures["evaluation_seconds"]:,.1f} s for {figures["evaluation_tasks"]} \
+tasks with one reply of each role
+"""
