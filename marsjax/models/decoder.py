@@ -188,10 +188,10 @@ class Decoder(nnx.Module):
 
         def apply_layer(carry: tuple[Array, Any], inputs: tuple[Array, Layers, Any]) -> Any:
             (x, state), (index, layer, routes) = carry, inputs
-            qkv = layer.attention.project(whole(layer.attention_norm(x)), rotation)
+            qkv = layer.attention.project(whole(split(layer.attention_norm(x))), rotation)
             state, mixed = attend(state, index, *qkv)
             x = split(x + layer.attention.out(mixed.reshape(*x.shape[:2], -1)))
-            normed = whole(layer.mlp_norm(x))
+            normed = whole(split(layer.mlp_norm(x)))
             if layer.mlp is not None:
                 return (split(x + layer.mlp(normed)), state), None
             assert layer.experts is not None
@@ -207,7 +207,7 @@ class Decoder(nnx.Module):
             (x, state),
             (jnp.arange(self.config.layers), self.layers, _swap_first_two(replay)),
         )
-        return whole(self.final_norm(x)), state, _swap_first_two(routing)
+        return whole(split(self.final_norm(x))), state, _swap_first_two(routing)
 
     def unembedding(self, dtype: DTypeLike) -> Float[Array, "vocab hidden"]:
         return (self.embedding if self.head is None else self.head)[...].astype(dtype)

@@ -34,11 +34,12 @@ class Resident(NamedTuple):
         size = functools.partial(_bytes, model, mesh)
         master, copy = size(meshes.LEARNER_LAYOUT), size(meshes.LEARNER_LAYOUT, dtype)
         heads = 2 * model.kv_heads // mesh.shape["tensor"]
+        width = model.head_dim + -model.head_dim % _lanes(mesh)
         return cls(
             state=3 * master + reference * copy,
             gradient=master,
             sampler_weights=size(meshes.SAMPLER_LAYOUT, dtype),
-            cache_token=model.layers * heads * _stored_width(model, mesh) * dtype.itemsize,
+            cache_token=model.layers * heads * width * dtype.itemsize,
         )
 
 
@@ -59,6 +60,7 @@ def affordable_tokens(
     widest = max(routed, model.mlp_size, model.heads * model.head_dim)
     temporaries = (
         3 * resident.sampler_weights // model.layers  # a scanned layer's weights are copied
+        + 2 * _misaligned_bytes(model, mesh)
         + 24 * sampler.slots * model.vocab_size
         + 24 * max(sampler.prefill_tokens, sampler.slots) * widest
     )
@@ -81,6 +83,12 @@ def _bytes(model: ModelConfig, mesh: Mesh, *how: Any) -> int:
     return sum(math.prod(w.sharding.shard_shape(w.shape)) * w.dtype.itemsize for w in weights)
 
 
-def _stored_width(model: ModelConfig, mesh: Mesh) -> int:
-    lanes = 128 if meshes.platform(mesh) == "tpu" else 1
-    return model.head_dim + -model.head_dim % lanes
+def _misaligned_bytes(model: ModelConfig, mesh: Mesh) -> int:
+    """A TPU lays a weight out again, for all layers, if its last axis is not whole lanes."""
+    weights = abstract_weights(model, mesh, meshes.SAMPLER_LAYOUT).values()
+    shards = [w.sharding.shard_shape(w.shape) for w in weights]
+    return 2 * sum(math.prod(shard) for shard in shards if shard[-1] % _lanes(mesh))
+
+
+def _lanes(mesh: Mesh) -> int:
+    return 128 if meshes.platform(mesh) == "tpu" else 1

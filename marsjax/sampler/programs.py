@@ -77,8 +77,14 @@ def prefill(setup: Setup, weights: Weights, cache: Cache, command: PrefillComman
 def copy_pages(setup: Setup, cache: Cache, command: CopyCommand) -> Cache:
     @jax.shard_map(mesh=setup.mesh, in_specs=(_CACHE, _BY_REPLICA), out_specs=_CACHE)
     def on_device(cache: Array, command: CopyCommand) -> Array:
-        first = jnp.arange(setup.model.layers)[:, None] * (setup.shapes.pages + 1)
-        return cache.at[0, first + command.destinations].set(cache[0, first + command.sources])
+        # A slice at a time: for a gather of whole pages, the TPU compiler copies the whole cache.
+        def copy(n: Array, layers: Array) -> Array:
+            page = jax.lax.dynamic_index_in_dim(layers, command.sources[0, n], 1)
+            return jax.lax.dynamic_update_index_in_dim(layers, page, command.destinations[0, n], 1)
+
+        layers = cache.reshape(setup.model.layers, -1, *cache.shape[2:])
+        copies = jnp.count_nonzero(command.destinations)
+        return jax.lax.fori_loop(0, copies, copy, layers).reshape(cache.shape)
 
     return on_device(cache, command)
 
