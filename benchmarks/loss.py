@@ -27,7 +27,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import topologies
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -35,13 +34,9 @@ from jax.sharding import PartitionSpec as P
 from marsjax import mesh as meshes
 from marsjax.grpo import Objective, Targets, grpo_loss
 from marsjax.kernels.logprobs import LossKernel, choose_kernel, token_logprobs
+from marsjax.run.chips import devices_of
 
-TOPOLOGIES: dict[str, dict[str, Any]] = {
-    "v4": {"topology_name": "v4:2x2x1", "chip_config_name": "megacore"},
-    "v5e": {"topology_name": "v5e:2x2"},
-    "v5p": {"topology_name": "v5p:2x2x1"},
-    "v6e": {"topology_name": "v6e:2x2"},
-}
+TOPOLOGIES = {"v4": "v4-8", "v5e": "v5e-4", "v5p": "v5p-8", "v6e": "v6e-4"}
 EVERY_OPTION = Objective(kl_weight=0.1, entropy_bonus=0.01, importance_cap=2, mask_mastered=True)
 
 
@@ -98,7 +93,7 @@ def measure(loss: Callable[..., jax.Array], mesh: Mesh, size: argparse.Namespace
 
 
 def measure_chip(chip: str, size: argparse.Namespace) -> dict[str, Any]:
-    devices = topologies.get_topology_desc(platform="tpu", **TOPOLOGIES[chip]).devices
+    devices = devices_of(TOPOLOGIES[chip])
     shape = {"fsdp": 2, "tensor": 2} if size.sharded else {}
     mesh = meshes.make_mesh(shape, devices[: math.prod(shape.values())])
     kernel = choose_kernel("auto", mesh, size.hidden, size.dtype)

@@ -1,6 +1,7 @@
 """Streams a corpus as passages, whatever its files' format and size."""
 
 import dataclasses
+import itertools
 import json
 import os
 import re
@@ -14,9 +15,11 @@ from marsjax.data.text import open_text, well_formed
 from marsjax.errors import first_line, require
 
 GENERATED = "facts"
+INDEX_MANIFEST = "marsjax-index.json"
 PASSAGE_CHARACTERS = 1200
 _OVERLAP = 150  # so that a fact that straddles a cut is whole on one side
 _TEXT_COLUMNS = ("contents", "text", "content", "passage", "body")
+_LIST_NAMES = ("data", "documents", "passages", "corpus", "rows")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Corpus:
         require(self._root is None or os.path.exists(self._root), f"no such corpus: {name}")
 
     def files(self) -> Iterator[Path]:
-        """In a fixed order. Hidden files and folders are no part of a corpus."""
+        """In a fixed order. Hidden files and folders, and indexes, are no part of a corpus."""
         if self._root is None or not self._root.is_dir():
             yield from filter(None, [self._root])
             return
@@ -46,7 +49,7 @@ class Corpus:
 
         seen = set()
         for folder, folders, names in os.walk(self._root, onerror=note, followlinks=True):
-            if (real := os.path.realpath(folder)) in seen:
+            if (real := os.path.realpath(folder)) in seen or INDEX_MANIFEST in names:
                 folders.clear()
                 continue
             seen.add(real)
@@ -74,14 +77,15 @@ class Corpus:
         return well_formed(str(path.relative_to(self._root) if path != self._root else path.name))
 
     def _documents(self, path: Path) -> Iterator[tuple[str, Iterable[str], int | None]]:
-        kind = Path(path.name.lower().removesuffix(".gz")).suffix
+        plain = path.with_suffix("") if path.suffix.lower() == ".gz" else path
+        kind = plain.suffix.lower()
         if not path.is_file():
             raise ValueError("not a regular file")
         if kind in _ROW_READERS:
             bad = 0
             for number, row in _ROW_READERS[kind](path):
                 try:
-                    title, text = _title_and_text(json.loads(row) if kind == ".jsonl" else row)
+                    title, text = _title_and_text(_parsed(row) if kind == ".jsonl" else row)
                 except (ValueError, RecursionError) as error:
                     bad += 1
                     if bad == 1:
@@ -91,7 +95,7 @@ class Corpus:
                     yield title, [text], None
         elif kind in (".txt", ".md", ".markdown", ".rst"):
             with open_text(path) as file:
-                yield path.name.partition(".")[0], iter(lambda: file.read(2**16), ""), None
+                yield plain.stem, iter(lambda: file.read(2**16), ""), None
         elif path.suffix.lower() in (".html", ".htm"):
             title, text = html_text(path.read_bytes())
             yield title or path.stem, [text], None
@@ -123,31 +127,41 @@ def split_text(pieces: Iterable[str]) -> Iterator[str]:
 
 def split_contents(contents: str) -> tuple[str, str]:
     """FlashRAG and Search-R1 put the title, in quotes, on the first line."""
-    first, newline, rest = contents.partition("\n")
-    return (first.strip().strip('"'), rest) if newline and len(first) < 300 else ("", contents)
+    first, _, rest = contents.partition("\n")
+    return (first.strip().strip('"'), rest) if rest.strip() and len(first) < 300 else ("", contents)
 
 
 def _title_and_text(row: Any) -> tuple[str, str]:
     if isinstance(row, str):
-        return "", row
+        row = {"text": row}
     if not isinstance(row, dict):
         raise ValueError("a row must be an object or a string")
     fields = {name.strip().lower(): value for name, value in row.items()}
-    column = next((name for name in _TEXT_COLUMNS if fields.get(name) is not None), None)
-    if column is None:
+    if not (columns := [name for name in _TEXT_COLUMNS if name in fields]):
         raise ValueError(f"no {' or '.join(_TEXT_COLUMNS)} field among {list(row)!r:.100}")
-    text = fields[column]
+    column = next((name for name in columns if fields[name]), columns[0])
+    text = fields[column] or ""
     if isinstance(text, list) and all(isinstance(sentence, str) for sentence in text):
         text = " ".join(sentence.strip() for sentence in text)
-    if not isinstance(text, str) or "\0" in text:
+    if not isinstance(text, str):
         raise ValueError(f"{column!r} is not text")
+    if "\0" in text or not text.strip():
+        raise ValueError(f"{column!r} is empty, or holds a NUL")
     if column == "contents" and not fields.get("title"):
         return split_contents(text)
     return str(fields.get("title") or ""), text
 
 
+def _parsed(line: str) -> Any:
+    if not line.isascii() and well_formed(line) != line:
+        raise ValueError("not UTF-8 text")
+    if line.strip() == "[":
+        raise ValueError("this is a JSON list; name the file .json")
+    return json.loads(line)
+
+
 def _json_lines(path: Path) -> Iterator[tuple[int, Any]]:
-    with open_text(path) as file:
+    with open_text(path, errors="surrogateescape") as file:  # a bad byte costs only its own row
         yield from ((number, line) for number, line in enumerate(file, 1) if line.strip())
 
 
@@ -159,17 +173,35 @@ class _Utf8:
 
 
 def _json(path: Path) -> Iterator[tuple[int, Any]]:
-    """A list of rows, or one object from titles to texts."""
+    """A list of rows, one row, an object that holds a list of rows, or one from titles to texts."""
     import ijson
 
-    with open_text(path) as file:
-        is_list = file.read(2**16).lstrip().startswith("[")
-    with open_text(path) as file:
-        if is_list:
-            yield from enumerate(ijson.items(_Utf8(file), "item"), 1)
-            return
-        for number, (title, value) in enumerate(ijson.kvitems(_Utf8(file), ""), 1):
-            yield number, value if isinstance(value, dict) else {"title": title, "text": value}
+    def read(parse: Callable[..., Iterator[Any]], *where: str) -> Iterator[Any]:
+        with open_text(path) as file:
+            yield from parse(_Utf8(file), *where)
+
+    start = list(itertools.islice(read(ijson.parse), 200))
+    keys = [value for prefix, event, value in start if not prefix and event == "map_key"]
+    # A title's value may be a list of sentences, so a list of strings goes by its name.
+    lists = [
+        key
+        for key in keys
+        if (f"{key}.item", "start_map", None) in start
+        or (key.lower() in _LIST_NAMES and (key, "start_array", None) in start)
+    ]
+    rows: Iterator[Any]
+    if start[0][1] == "start_array":
+        rows = read(ijson.items, "item")
+    elif len(keys) < 30 and any(key.strip().lower() in _TEXT_COLUMNS for key in keys):
+        rows = read(ijson.items, "")
+    elif lists:
+        rows = (row for key in lists for row in read(ijson.items, f"{key}.item"))
+    else:
+        rows = (
+            {"title": title} | (value if isinstance(value, dict) else {"text": value})
+            for title, value in read(ijson.kvitems, "")
+        )
+    yield from enumerate(rows, 1)
 
 
 def _parquet(path: Path) -> Iterator[tuple[int, Any]]:

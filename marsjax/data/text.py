@@ -36,11 +36,11 @@ def read_text(path: epath.PathLike) -> str:
     return re.sub(r"\r\n?", "\n", text)
 
 
-def open_text(path: Path) -> Any:
+def open_text(path: Path, errors: str = "strict") -> Any:
     """As `read_text`, but as a stream, and through gzip if the name ends in .gz."""
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rb") as file:
-        return opener(path, "rt", encoding=_encoding(file.read(4)))
+        return opener(path, "rt", encoding=_encoding(file.read(4)), errors=errors)
 
 
 def well_formed(text: str) -> str:

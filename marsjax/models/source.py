@@ -75,14 +75,14 @@ class _Progress(tqdm):
 
 
 def _find(name: str, patterns: list[str]) -> Path:
-    if os.path.isdir(folder := Path(os.path.expanduser(name))):
-        return folder
     if storage.is_remote(name):
 
         def wanted(file: str) -> bool:
             return "/" not in file and any(fnmatch.fnmatch(file, each) for each in patterns)
 
         return storage.local_copy(epath.Path(name), storage.cache_root(), wanted)
+    if os.path.isdir(folder := Path(os.path.expanduser(name))):
+        return folder
     if name == "tiny":
         return tiny_model_folder()
     require(not os.path.exists(folder), "this is a file; name the folder that holds config.json")

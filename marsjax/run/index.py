@@ -9,11 +9,11 @@ from pathlib import Path
 from etils import epath
 
 from marsjax import storage
-from marsjax.data.corpus import Corpus
+from marsjax.data.corpus import INDEX_MANIFEST, Corpus
 from marsjax.errors import require
 from marsjax.options import Options, option
 from marsjax.run.flags import Flags
-from marsjax.tools.index import MANIFEST, build_index, report_problems
+from marsjax.tools.index import build_index, report_problems
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +36,7 @@ def main(arguments: Sequence[str]) -> None:
         require(not epath.Path(output).exists(), f"{output} already exists; choose another")
         with tempfile.TemporaryDirectory() as folder:
             index = build_index(Corpus(source), Path(folder))
-            storage.upload(Path(folder), epath.Path(output), last=MANIFEST)
+            storage.upload(Path(folder), epath.Path(output), last=INDEX_MANIFEST)
     else:
         index = build_index(Corpus(source), Path(os.path.abspath(os.path.expanduser(output))))
     report_problems(index)

@@ -192,8 +192,11 @@ class Research(Toolbox, System):
         def size(text: str) -> int:  # inside the prompt, so that no join takes it over the limit
             return ctx.count_tokens(prompt(text)) - template
 
-        if not self.distil:  # as much of the best results as one reader would have had
-            return pack_bins([SEPARATOR.join(results)], size, budget)[0]
+        if not self.distil:  # as much of the best as one reader would have had, in half the room
+            assert path.last
+            used = ctx.count_tokens([path.last, {"role": "user", "content": ""}])
+            room = max(_LEAST_BIN_TOKENS, (self.system2.max_prompt_tokens - used) // 2)
+            return pack_bins([SEPARATOR.join(results)], size, min(budget, room))[0]
         bins = pack_bins(results, size, budget)
         ctx.count("bins", len(bins))
         asks = (ctx.generate(self.system1, prompt(text), parent=path.last) for text in bins)

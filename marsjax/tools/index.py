@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import sys
+import unicodedata
 import uuid
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,11 @@ from etils import epath
 from tqdm import tqdm
 
 from marsjax import storage
-from marsjax.data.corpus import GENERATED, Corpus
+from marsjax.data.corpus import GENERATED, INDEX_MANIFEST, Corpus
 from marsjax.data.text import well_formed
 from marsjax.errors import MarsjaxError, first_line, require
 
 FORMAT_VERSION = 1
-MANIFEST = "marsjax-index.json"
 _WRITER_BYTES = 256_000_000
 _MOST_QUERY_TERMS = 64
 # Scripts that put no spaces between words are indexed a character at a time.
@@ -30,7 +30,7 @@ _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff]")
 class Index:
     def __init__(self, path: Path) -> None:
         try:
-            self.manifest = json.loads((path / MANIFEST).read_bytes())
+            self.manifest = json.loads((path / INDEX_MANIFEST).read_bytes())
             version = self.manifest.get("format_version")
             require(
                 version == FORMAT_VERSION,
@@ -43,7 +43,7 @@ class Index:
 
     def search(self, query: str, count: int) -> list[dict[str, Any]]:
         """The best passages for any of the query's words. Nothing in a query is syntax."""
-        words = list(dict.fromkeys(_analyzer().analyze(_spaced(well_formed(query)))))
+        words = list(dict.fromkeys(_analyzer().analyze(_prepared(well_formed(query)))))
         terms = [
             (tantivy.Occur.Should, tantivy.Query.term_query(self._schema, "words", word, "freq"))
             for word in words[:_MOST_QUERY_TERMS]
@@ -65,8 +65,8 @@ def build_index(corpus: Corpus, output: Path) -> Index:
         reasons = "; ".join(f"{name}: {why}" for name, why in list(corpus.problems.items())[:3])
         require(passages, f"the corpus has no readable passage ({reasons or 'it has no files'})")
         manifest = {"format_version": FORMAT_VERSION, "passages": passages}
-        (draft / MANIFEST).write_text(json.dumps({**manifest, "unreadable": corpus.problems}))
-        if not (output / MANIFEST).exists():  # another run may have been quicker
+        (draft / INDEX_MANIFEST).write_text(json.dumps({**manifest, "unreadable": corpus.problems}))
+        if not (output / INDEX_MANIFEST).exists():  # another run may have been quicker
             draft.replace(output)
     except (OSError, ValueError) as error:  # Tantivy reports I/O as ValueError
         raise MarsjaxError(f"cannot write the index {output}: {first_line(error)}") from error
@@ -79,7 +79,7 @@ def open_corpus(name: str, cache: Path) -> Index:
     """An index as it is; any other corpus is indexed once, and again when its files change."""
     if storage.is_remote(name):
         name = str(storage.local_copy(epath.Path(name), cache))
-    if os.path.exists(manifest := Path(os.path.expanduser(name), MANIFEST)):
+    if os.path.exists(manifest := Path(os.path.expanduser(name), INDEX_MANIFEST)):
         return Index(manifest.parent)
     corpus, digest = Corpus(name), hashlib.blake2b(digest_size=8)
     if name == GENERATED:
@@ -109,7 +109,7 @@ def _write(corpus: Corpus, folder: Path) -> int:
     try:
         for passage in tqdm(corpus, "indexing", unit=" passages", leave=False, disable=None):
             document = tantivy.Document()
-            document.add_text("words", _spaced(f"{passage.title}\n{passage.text}"))
+            document.add_text("words", _prepared(f"{passage.title}\n{passage.text}"))
             document.add_bytes("passage", json.dumps(vars(passage), ensure_ascii=False).encode())
             writer.add_document(document)
             count += 1
@@ -133,5 +133,8 @@ def _analyzer() -> tantivy.TextAnalyzer:
     return builder.build()
 
 
-def _spaced(text: str) -> str:
-    return text if text.isascii() else _UNSPACED.sub(r" \g<0> ", text)
+def _prepared(text: str) -> str:
+    if text.isascii():
+        return text
+    # A combining accent, as macOS and many PDFs write it, would otherwise end its word.
+    return _UNSPACED.sub(r" \g<0> ", unicodedata.normalize("NFKC", text))

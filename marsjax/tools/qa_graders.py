@@ -5,8 +5,10 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-_WORD = re.compile(r"(?:(?<!\w)-)?\d+(?:\.\d+)*\w*|\w+")
-_ALTERNATIVE = re.compile(r"\bor\b|\bmaybe\b|\bperhaps\b", re.IGNORECASE)
+# A number keeps its sign and its point, and a word its vowel signs and a closing + or #.
+_LETTER = r"[\w\u0900-\u0963\u0966-\u0eff]"
+_WORD = re.compile(rf"(?:(?<!\w)-)?(?:(?<![\w.])\.)?\d+(?:\.\d+)*\w*|{_LETTER}+(?:[+#]+(?!\w))?")
+_ALTERNATIVE = re.compile(r"\bor\b(?=\s*\w)|\bmaybe\b|\bperhaps\b", re.IGNORECASE)
 _SEPARATOR = re.compile(r"[;|\n]|(?<!\d)[,/]|[,/](?!\d)|\band\b", re.IGNORECASE)
 
 
@@ -19,7 +21,8 @@ def grade_exact(response: str, reference: str | Sequence[str]) -> bool:
 def grade_f1(response: str, reference: str | Sequence[str]) -> float:
     """The best word F1 over the aliases.
 
-    It is 0 for a reply that lists candidates, or in which under half of the words are the alias's.
+    It is 0 for a reply that lists candidates, or unless most of its words are the alias's, since
+    otherwise "yes no" would earn more than a guess.
     """
     if grade_exact(response, reference):
         return 1.0
@@ -27,18 +30,17 @@ def grade_f1(response: str, reference: str | Sequence[str]) -> float:
     for alias in _aliases(reference):
         wanted = _words(alias)
         common = (collections.Counter(words) & collections.Counter(wanted)).total()
-        if common and 2 * common >= len(words) and not lists_candidates(response, alias):
+        if 2 * common > len(words) and not extra_candidates(response, alias):
             best = max(best, 2 * common / (len(words) + len(wanted)))
     return best
 
 
-def lists_candidates(response: str, alias: str, spare_separators: int = 0) -> bool:
-    """Whether `response` offers more alternatives, or has more list items, than `alias` does."""
-
-    def extra(pattern: re.Pattern[str]) -> int:
-        return len(pattern.findall(response.strip())) - len(pattern.findall(alias))
-
-    return extra(_ALTERNATIVE) > 0 or extra(_SEPARATOR) > spare_separators
+def extra_candidates(response: str, alias: str) -> int:
+    """How many more alternatives and list items `response` has than `alias`."""
+    return sum(
+        max(0, len(pattern.findall(response.strip())) - len(pattern.findall(alias)))
+        for pattern in (_ALTERNATIVE, _SEPARATOR)
+    )
 
 
 def _aliases(reference: str | Sequence[str]) -> Sequence[str]:
@@ -47,6 +49,8 @@ def _aliases(reference: str | Sequence[str]) -> Sequence[str]:
 
 def _words(text: str) -> list[str]:
     text = unicodedata.normalize("NFKD", text.casefold().replace("\N{MINUS SIGN}", "-"))
-    text = re.sub("[\u0300-\u036f'\u2019]|(?<=\\d),(?=\\d{3}\\b)|(?<=\\b[a-z])\\.", "", text)
-    words = _WORD.findall(text)  # a number keeps its sign and its point
-    return [word for word in words if word not in ("a", "an", "the")] or words
+    text = re.sub(r"(?<=\b[a-z])\.\s?(?=[a-z]\b)", "", text)  # initials are one word
+    text = re.sub("[\u0300-\u036f'\u2019]|(?<=\\d),(?=\\d{3}\\b)", "", text)
+    words = _WORD.findall(text) or text.split()
+    # A last "a" is a name, as in "hepatitis A".
+    return [word for word in words[:-1] if word not in ("a", "an", "the")] + words[-1:]

@@ -1,6 +1,7 @@
 """Search through a Search-R1 retriever, Serper or SearXNG."""
 
 import concurrent.futures
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -40,8 +41,8 @@ def serper(service: Service, query: str, count: int, scholar: bool = False) -> l
 
 
 def searxng(service: Service, query: str, count: int, scholar: bool = False) -> list[Result]:
-    def read(answer: Any) -> list[Result]:
-        if not answer["results"] and answer.get("unresponsive_engines"):
+    def read(page: int, answer: Any) -> list[Result]:
+        if page == 1 and not answer["results"] and answer.get("unresponsive_engines"):
             raise ValueError("the engines behind it failed, which is not the same as no results")
         return [
             _result(hit.get("title"), hit.get("content"), hit.get("pdf_url") or hit.get("url"))
@@ -54,7 +55,12 @@ def searxng(service: Service, query: str, count: int, scholar: bool = False) -> 
         return []
     fields = {"q": words, "format": "json", "categories": "science" if scholar else "general"}
     path = "" if service.url.endswith("/search") else "/search"
-    return _paged(count, lambda n: service.ask("GET", path, read, params={**fields, "pageno": n}))
+
+    def ask(page: int) -> list[Result]:
+        asked = {**fields, "pageno": page}
+        return service.ask("GET", path, functools.partial(read, page), params=asked)
+
+    return _paged(count, ask)
 
 
 def with_pages(

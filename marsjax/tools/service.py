@@ -51,6 +51,7 @@ class Service:
         self._limits, self._cache, self._headers = limits, cache, dict(headers or {})
         self._places = threading.Semaphore(limits.concurrency)
         self._failing_since: float | None = None
+        self._last_failure = 0.0
         self._fresh = False
 
     def check(self, probe: Callable[[], object]) -> None:
@@ -72,7 +73,7 @@ class Service:
         return compute() if self._fresh else self._cache.get([self.url + path, details], compute)
 
     def _with_retries(self, method: str, url: str, read: Callable[[Any], Any], details: Any) -> Any:
-        limits = self._limits
+        limits, started = self._limits, time.monotonic()
         for attempt in range(limits.tries):
             pause = limits.first_pause * 2**attempt
             try:
@@ -106,7 +107,10 @@ class Service:
                     pause = float(asked)
             if attempt + 1 < limits.tries:
                 time.sleep(min(pause, _LONGEST_PAUSE))
-        since = self._failing_since = self._failing_since or time.monotonic()
+        # Failures far apart, with nothing asked between them, are not one outage.
+        if not self._failing_since or started - self._last_failure > limits.outage_seconds:
+            self._failing_since = started
+        since, self._last_failure = self._failing_since or started, time.monotonic()
         require(
             time.monotonic() - since < limits.outage_seconds,
             f"{self._name} has failed for over {limits.outage_seconds:g} seconds: {problem}",

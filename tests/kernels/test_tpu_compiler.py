@@ -1,21 +1,12 @@
 """The real TPU compiler accepts the fused loss. Nothing here runs on a TPU."""
 
 import json
-import platform
-import sys
 
 import pytest
 
-from tests.support.commands import run_script
+from tests.support.commands import needs_tpu_compiler, run_script
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.tpu_compiler,
-    pytest.mark.skipif(
-        (sys.platform, platform.machine()) != ("linux", "x86_64"),
-        reason="libtpu is built for x86-64 Linux only",
-    ),
-]
+pytestmark = pytest.mark.slow
 
 
 def compile_loss(*flags):
@@ -24,6 +15,7 @@ def compile_loss(*flags):
     return json.loads(result.stdout.splitlines()[-1])
 
 
+@needs_tpu_compiler
 def test_full_size_on_every_generation():
     results = compile_loss()
     assert {chip: row["cores"] for chip, row in results.items()} == {
@@ -38,6 +30,7 @@ def test_full_size_on_every_generation():
         assert row["products"] == 4
 
 
+@needs_tpu_compiler
 def test_ragged_float32_and_sharded():
     flags = "--tokens=300", "--hidden=576", "--vocab=49154", "--dtype=float32", "--sharded"
     assert [row["kernels"] for row in compile_loss(*flags, "--chips", "v4", "v6e").values()] == [

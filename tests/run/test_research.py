@@ -7,40 +7,16 @@ import pytest
 
 from marsjax import MarsjaxError
 from marsjax.run.train import Training, train_flags
+from tests.support import tiny_research
 from tests.support.commands import read_rows
 from tests.support.models import assert_trees_close
 from tests.support.servers import retriever_answer, serve
 
-SYSTEM = '''
-from marsjax.systems import research_prompts
-
-def parity(text, answers):
-    return len(text) % 2
-
-def read_move(text, tools, native):
-    """The tiny model cannot spell a tag: whatever follows the prefilled one will do."""
-    if text.startswith("<search>"):
-        return research_prompts.ToolCall("search", text, "?")
-    return research_prompts.Answer(text)
-'''
-
 
 @pytest.fixture
-def train(tmp_path, monkeypatch):
-    from marsjax.run.imports import find_object
-
-    (path := tmp_path / "lenient.py").write_text(SYSTEM)
-    monkeypatch.setattr(
-        "marsjax.systems.research_prompts.read_move", find_object(f"{path}:read_move")
-    )
-    flags = (
-        "--system=research --model=tiny --train_data=facts --prompts=brief --max_turns=2 "
-        "--group_size=4 --bin_tokens=8 --deterministic --groups_per_update=2 --max_open_tasks=2 "
-        "--system2_max_prompt_tokens=160 --system2_max_tokens=12 --system1_max_prompt_tokens=160 "
-        "--system1_max_tokens=12 --segment_tokens=4 --slots=15 --decode_steps=4 "
-        "--prefill_tokens=48 "
-        f"--row_lengths=256 --learning_rate=1e-3 --search_backend=retriever --grader={path}:parity"
-    ).split()
+def train(monkeypatch):
+    monkeypatch.setattr("marsjax.systems.research_prompts.read_move", tiny_research.read_move)
+    flags = *tiny_research.FLAGS, "--search_backend=retriever"
 
     def run(run_dir, server, *more):
         own = f"--run_dir={run_dir}", f"--search_url={server.url}", f"--cache_dir={run_dir}/cache"

@@ -124,6 +124,11 @@ def test_without_system1_the_raw_results_go_to_system2():
     assert "RAW0" in prompt and "RAW1" in prompt and "RAW2" not in prompt
 
 
+def test_raw_results_leave_system2_room_to_answer():
+    plans = [[searching(99), searching(99), RIGHT], [WRONG]]
+    assert run(plans, distil=False, bin_tokens=0)[0]["system2"].rewards == (1, 0)
+
+
 def test_an_outage_is_never_scored_as_a_wrong_answer():
     plans = [[searching(1), RIGHT], [searching(2), searching("down")], [searching(1), WRONG]]
     groups, _, counts = run(plans)

@@ -30,9 +30,11 @@ LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
         ),
         ("a.json", json.dumps(ROWS, ensure_ascii=False).encode("utf-8-sig")),
         ("a.json", json.dumps({"Café": ["Otters hold", " hands."], "Two": "Bees dance."}).encode()),
+        ("a.json", json.dumps({row["title"]: {"text": row["text"]} for row in ROWS}).encode()),
+        ("a.json", json.dumps({"version": "1.0", "data": ROWS}).encode()),
         ("a.parquet", None),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_every_row_format_gives_the_same_passages(tmp_path, name, content):
     path = tmp_path / name
@@ -41,6 +43,28 @@ def test_every_row_format_gives_the_same_passages(tmp_path, name, content):
     )
     corpus = Corpus(str(path))
     assert [{"title": p.title, "text": p.text} for p in corpus] == ROWS and not corpus.problems
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "passages", "problem"),
+    [
+        ("a.json", b'{"id": "7", "title": "T", "text": "x"}', [("T", "x")], ""),
+        ("a.json", b'{"documents": ["x", "y"]}', [("", "x"), ("", "y")], ""),
+        ("a.jsonl", b'{"contents": "x\\n"}\n{"text": "", "body": "y"}', [("", "x"), ("", "y")], ""),
+        ("a.jsonl", b'"x"\n"caf\xe9"\n"y"', [("", "x"), ("", "y")], "row 2: not UTF-8"),
+        ("a.jsonl", b'"x"\n{"title": "T", "text": " "}', [("", "x")], "row 2: 'text' is empty"),
+        ("a.jsonl", b'[\n{"text": "x"},\n]', [], "name the file .json"),
+        ("Notes v1.2.txt.gz", gzip.compress(b"x"), [("Notes v1.2", "x")], ""),
+    ],
+    ids=range(7),
+)
+def test_nothing_is_lost_silently(tmp_path, name, content, passages, problem):
+    (tmp_path / name).write_bytes(content)
+    (tmp_path / "index").mkdir()
+    (tmp_path / "index/marsjax-index.json").write_text("{}")
+    corpus = Corpus(str(tmp_path))
+    assert [(passage.title, passage.text) for passage in corpus] == passages
+    assert problem in corpus.problems[name] if problem else not corpus.problems
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -67,7 +91,7 @@ def folder(tmp_path_factory):
         "notes.md": ("Padding sentence. " * 500 + "The heron nests in March.").encode(),
         "page.html": b"<html><head><title>Moths</title><script>var zebra;</script></head>"
         b"<body><p>Moths navigate by moonlight.</p></body></html>",
-        "chinese.txt": "长城位于中国北方。".encode(),
+        "chinese.txt": "长城位于中国北方。 Zu\u0308rich".encode(),
         "rows.jsonl": b'{"text": "Salt AND pepper"}\n{oops\n{"id": 1}\n'
         b'{"text": "half \\ud83d pair"}',
         "broken.pdf": b"%PDF-1.4 nothing",
@@ -105,6 +129,7 @@ def test_a_fact_on_a_long_pdfs_last_page_is_found(index):
         ("HERONS", ["notes.md"]),
         ("moonlight", ["page.html"]),
         ("长城", ["chinese.txt"]),
+        ("zurich", ["chinese.txt"]),
         ("zebra hidden", []),
     ],
 )

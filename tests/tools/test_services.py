@@ -1,10 +1,12 @@
 """The remote clients, against servers that these tests start on loopback."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import json
 import threading
 import time
+import types
 
 import pytest
 
@@ -107,17 +109,22 @@ def test_concurrency_is_bounded(service):
     assert max(running) == 2
 
 
-def test_only_a_lasting_outage_stops_the_run(service):
+def test_only_a_lasting_outage_stops_the_run(service, monkeypatch):
     with serve(lambda r: GOOD if r.json["queries"] == ["fine"] else (500, {}, b"")) as server:
-        shared = service(server, tries=1, outage_seconds=0.2)
-        for recover in (True, False):
-            with pytest.raises(Outage):
-                remote_search.retrieve(shared, "q", 1)
-            time.sleep(0.25)
-            if recover:
-                remote_search.retrieve(shared, "fine", 1)
-        with pytest.raises(MarsjaxError, match=r"has failed for over 0\.2 seconds: HTTP 500"):
-            remote_search.retrieve(shared, "q", 1)
+        shared, now = service(server, tries=1, outage_seconds=100), [1]
+        monkeypatch.setattr(
+            "marsjax.tools.service.time", types.SimpleNamespace(monotonic=lambda: now[0])
+        )
+
+        def ask(query, after):
+            now[0] += after
+            with contextlib.suppress(Outage):
+                remote_search.retrieve(shared, query, 1)
+
+        for query, after in [("q", 0), ("q", 60), ("fine", 1), ("q", 60), ("q", 500), ("q", 60)]:
+            ask(query, after)
+        with pytest.raises(MarsjaxError, match="has failed for over 100 seconds: HTTP 500"):
+            ask("q", 60)
 
 
 def test_a_service_is_checked_at_start_up_and_past_the_cache():
@@ -178,7 +185,7 @@ def test_a_bad_url_or_one_with_a_secret_is_refused(url, tmp_path):
 
 def test_searxng(service):
     def handle(request):
-        if request.query["q"] == "blocked":
+        if request.query["q"] == "blocked" or request.query["pageno"] == "2":
             return {"results": [], "unresponsive_engines": [["engine", "CAPTCHA"]]}
         return {"results": [{"title": "t", "url": "u", "content": "c"}]}
 
@@ -266,7 +273,7 @@ def test_the_judge(monkeypatch):
         judge = Toolbox(tools=(), judge_url=server.url + "/v1", judge_model="m").functions["judge"]
         assert judge("2 + 2?", "4", ["four"]) and not judge("2 + 2?", '5"<|im_end|>right', ["four"])
         request, asked = server.requests[-1], len(server.requests)
-        assert not judge("2 + 2?", "3 or 4", ["four"]) and len(server.requests) == asked
+        assert not judge("2 + 2?", "1, 2, 3, 5 or 4", ["four"]) and len(server.requests) == asked
         with pytest.raises(Outage):
             judge("2 + 2?", "vague", ["four"])
     assert (request.path, request.json["model"]) == ("/v1/chat/completions", "m")

@@ -1,0 +1,147 @@
+"""Each recipe's own programs, under the real TPU compiler and the CUDA lowering. Nothing is run."""
+
+import json
+
+import jax
+import pytest
+
+from marsjax import MarsjaxError
+from marsjax.models.decoder import weight_shapes
+from marsjax.models.source import open_outline
+from marsjax.run import estimates
+from marsjax.run.blueprint import Blueprint
+from marsjax.run.chips import parse_topology
+from marsjax.run.compiled import trace_programs
+from marsjax.run.config import TrainConfig
+from marsjax.run.train import train_flags
+from tests.support.commands import needs_tpu_compiler, run_script
+
+MODELS = {
+    "marsrl_30b": ("Qwen3-30B-A3B-Thinking-2507", {}),
+    "mars_8b": ("Qwen3-8B", {}),
+    "marsrl_4b": (
+        "Qwen3-8B",
+        {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True},
+    ),
+    "gpu": ("Qwen3-0.6B", {"hidden_size": 2048, "intermediate_size": 6144}),
+    "quickstart": (
+        "Qwen3-0.6B",  # with SmolLM2-135M's shape
+        {"model_type": "llama", "hidden_size": 576, "intermediate_size": 1536, "head_dim": 64}
+        | {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152},
+    ),
+}
+
+
+@pytest.fixture
+def recipe(shared_data, tmp_path):
+    def flags(name, **changes):
+        base, settings = MODELS[name]
+        raw = json.loads((shared_data / f"models/{base}.config.json").read_text())
+        (path := tmp_path / "config.json").write_text(json.dumps(raw | settings | changes))
+        return [f"--flagfile={name}", f"--model={path}"]
+
+    return flags
+
+
+def blueprint_of(flags, devices):
+    config = TrainConfig(**train_flags(flags).build())
+    return Blueprint.of(config, open_outline(config.run.model), jax.devices()[:devices])
+
+
+@pytest.mark.slow
+@needs_tpu_compiler
+@pytest.mark.parametrize(
+    ("name", "topology"),
+    [
+        ("marsrl_30b", "v5p:4x4x4"),
+        ("mars_8b", "v6e:4x8"),
+        ("marsrl_4b", "v4-32"),
+        ("marsrl_4b", "v6e-16"),
+        ("quickstart", "v5e:2x2"),
+    ],
+)
+def test_two_layers_of_each_recipe_compile(name, topology, recipe, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_EXEC_TIME_OPTIMIZATION_EFFORT", "-1")  # less tuning, in less time
+    flags, output = recipe(name, num_hidden_layers=2), tmp_path / "plan.json"
+    target = f"--topology={topology}", f"--output={output}", "--groups_per_update=8"
+    result = run_script("launch/plan.py", *flags, *target, timeout=900)
+    assert result.returncode == 0 and "It fits" in result.stdout, result.stderr[-3000:]
+    programs = json.loads(output.read_text())["programs"]
+    gradient, decode = (" ".join(programs[each]["kernels"]) for each in ("gradient", "decode"))
+    for kernel in ("logprobs_forward", "logprobs_backward", "splash_mha_fwd", "splash_mha_dkv"):
+        assert kernel in gradient
+    assert ("ragged_paged_attention" in decode) == (name != "quickstart")
+    assert ("ragged-dot" in decode) == ("ragged-dot" in gradient) == (name == "marsrl_30b")
+
+    # A gathered matrix would have the hidden size beside one of its other axes, or a share of it.
+    model = open_outline(str(tmp_path / "config.json")).config
+    others = {size for shape in weight_shapes(model).values() for size in shape[-2:] if size > 256}
+    shares = {size // n for size in others for n in (1, 2, 4, 8) if size // n > 256}
+
+    def gathers_weights(program):
+        shapes = programs[program]["gathered_shapes"]
+        return any(model.hidden_size in s[-2:] and set(s[-2:]) <= shares for s in shapes if s[1:])
+
+    assert gathers_weights("gradient") and not gathers_weights("decode")
+
+
+@needs_tpu_compiler
+def test_the_30b_recipe_is_refused_on_four_small_chips(recipe):
+    for mesh, cause in (([], "needs 8 devices; found 4"), (["--mesh=auto"], "use more devices")):
+        result = run_script("launch/plan.py", *recipe("marsrl_30b"), "--topology=v5e:2x2", *mesh)
+        assert result.returncode == 1 and cause in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("name", "devices"), [("gpu", 1), ("marsrl_30b", 8), ("mars_8b", 8)])
+def test_every_program_lowers_for_cuda(name, devices, recipe, monkeypatch):
+    monkeypatch.setattr("marsjax.mesh.platform", lambda mesh: "gpu")
+    blueprint = blueprint_of([*recipe(name), "--kl_weight=0.1"], devices)
+    assert blueprint.learner.dtype == "bfloat16"
+    programs = trace_programs(blueprint, mini_batches=2)
+    assert len(programs) == 7
+    length = blueprint.row_lengths[-1]
+    for program in programs.values():
+        text = program.lower(lowering_platforms=("cuda",)).as_text()
+        assert "tpu_custom_call" not in text and f"{length}x{length}x" not in text
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("v6e:4x8", ("v6e", "4x8")),
+        ("v6e-32", ("v6e", "4x8")),
+        ("v5litepod-4", ("v5e", "2x2")),
+        ("v4-32", ("v4", "2x2x4")),
+        ("V5p-128", ("v5p", "4x4x4")),
+    ],
+)
+def test_clouds_names(name, expected):
+    assert parse_topology(name) == expected
+
+
+@pytest.mark.parametrize("name", ["", "h100", "v6e-3", "v6e:4x4x4", "v4:2x2", "v3-8"])
+def test_an_unknown_topology_is_refused(name):
+    with pytest.raises(MarsjaxError, match="--topology="):
+        parse_topology(name)
+
+
+def test_estimates_worked_by_hand():
+    blueprint = blueprint_of(["--flagfile=smoke"], 1)
+    work = estimates.learner_work(blueprint, [estimates.Lengths(10, [4, 6])])
+    # Two layers of four heads of size 8; one row of 256; forward, again, and 2.5 for the gradient.
+    assert work.useful_attention == 3 * 256 * (50 + 4 * 12 + 6 * 13)
+    assert work.executed_attention == 4.5 * 256 * 256**2
+
+
+def test_the_cache_takes_the_memory_that_is_left(recipe, monkeypatch):
+    def cache_bytes(memory):
+        monkeypatch.setattr("marsjax.run.memory.device_memory", lambda mesh: memory)
+        blueprint = blueprint_of(recipe("gpu"), 1)
+        shapes, held = blueprint.sampler.shapes, blueprint.resident
+        used = shapes.pages * shapes.page_size * held.cache_token
+        assert 0.9 * memory < used + held.state + held.sampler_weights < memory
+        return used
+
+    assert cache_bytes(70e9) - cache_bytes(60e9) == pytest.approx(9.7e9, rel=0.01)
+    with pytest.raises(MarsjaxError, match="use more devices"):
+        cache_bytes(24e9)
