@@ -42,13 +42,13 @@ def two_hosts(folder, flags, second=()):
         processes = []
         for index in range(2):
             own = f"--coordinator={address}", "--process_count=2", f"--process_index={index}"
-            command = [sys.executable, ROOT / "tests/support/one_host.py", "2", *flags, *own]
+            command = [sys.executable, "-m", "tests.support.one_host", "2", *flags, *own]
             process = subprocess.Popen(
                 [*command, f"--run_dir={folder}/run", *second * index],
                 stdout=stack.enter_context((folder / f"{index}.log").open("w")),
                 stderr=subprocess.STDOUT,
                 cwd=folder,
-                env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
+                env={**os.environ, "PYTHONPATH": str(ROOT)},
             )
             stack.enter_context(process)
             stack.callback(process.kill)
@@ -93,7 +93,7 @@ def test_two_processes_match_one(system, tmp_path, monkeypatch):
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize("fate", ["killed", "stalled"])
 def test_losing_either_host_ends_the_other_with_an_error(fate, victim, tmp_path):
-    flags = "--flagfile=smoke", "--system=svc", "--steps=9999", "--eval_data="
+    flags = "--flagfile=smoke", "--steps=9999", "--eval_data="
     with two_hosts(tmp_path, [*flags, f"--stall_seconds={STALL_SECONDS}"]) as processes:
         deadline = time.monotonic() + 200
         while not (tmp_path / "run/flags.txt").exists():
