@@ -60,11 +60,12 @@ class Size:
     reply: int
     loss_tokens: int
     matrix: int
+    bytes_read: int
 
 
 SIZES = {
-    "full": Size(28, 1024, 16, 151_936, 8, 512, 448, 4096, 8192),  # the shape of Qwen3-0.6B
-    "small": Size(2, 128, 2, 4096, 2, 64, 24, 256, 1024),
+    "full": Size(28, 1024, 16, 151_936, 8, 512, 448, 4096, 8192, 2**32),  # the shape of Qwen3-0.6B
+    "small": Size(2, 128, 2, 4096, 2, 64, 24, 256, 1024, 2**28),
 }
 
 
@@ -80,7 +81,7 @@ def best_seconds(function: Callable[..., Any], *arguments: Any) -> float:
 def measure_device(size: Size, dtype: Any) -> dict[str, float]:
     """One device's rates at a large matrix product, and at reading memory."""
     square = jax.random.normal(jax.random.key(0), (size.matrix, size.matrix), dtype)
-    long = jnp.ones((8 * size.matrix, 4 * size.matrix), jnp.float32)[: 2**31 // 16 // size.matrix]
+    long = jnp.ones((size.bytes_read // 2**14, 2**12), jnp.float32)
     return {
         "flops": 2 * size.matrix**3 / best_seconds(jax.jit(jnp.matmul), square, square),
         "bandwidth": long.nbytes / best_seconds(jax.jit(jnp.sum), long),
@@ -88,7 +89,7 @@ def measure_device(size: Size, dtype: Any) -> dict[str, float]:
 
 
 def measure_loss(size: Size, dtype: Any) -> dict[str, dict[str, float]]:
-    mesh, rng = meshes.make_mesh({}, jax.devices()[:1]), np.random.default_rng(0)
+    mesh, rng = meshes.make_mesh({}, jax.local_devices()[:1]), np.random.default_rng(0)
     shape = 1, size.loss_tokens
     hidden = jnp.asarray(rng.standard_normal((*shape, size.hidden), np.float32), dtype)
     matrix = 0.02 * jax.random.normal(jax.random.key(0), (size.vocab, size.hidden), dtype)
@@ -205,7 +206,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=SIZES, help="by default full, and small on a CPU")
     parser.add_argument("--mesh", default="auto")
-    options, device = parser.parse_args(), jax.devices()[0]
+    options = parser.parse_args()
+    if environment.has_tpu():
+        jax.distributed.initialize()  # on a slice, every worker does all of this in step
+    device = jax.devices()[0]
     size = SIZES[options.size or ("small" if device.platform == "cpu" else "full")]
     config, blueprint = plan_run(size, options.mesh)
     dtype = blueprint.learner.dtype
@@ -220,9 +224,7 @@ def main() -> int:
         print(f"{name} loss       {row['ms']:.1f} ms, {row['temporaries_mib']:.0f} MiB temporaries")
 
     run = measure_updates(size, config, blueprint)
-    agrees = (
-        run["logprob_gap"] <= 10 * bound and run["grad_norm"] > 0 and not run["nonfinite_steps"]
-    )
+    agrees = run["logprob_gap"] <= bound and run["grad_norm"] > 0 and not run["nonfinite_steps"]
     print(f"updates          {'ok' if agrees else 'WRONG':6}logprob_gap {run['logprob_gap']:.1e}")
     floor = rates["bandwidth"] / run["bytes_per_decoded_token"]
     print(

@@ -63,7 +63,8 @@ def check_paged_attention(dtype: Any) -> float:
 
 
 def check_experts(dtype: Any) -> float:
-    chosen = jnp.asarray(np.random.default_rng(0).random((1, 500, 8)).argsort()[..., :2])
+    # Of twelve experts four are elsewhere, as on an expert axis, so some rows are in no group.
+    chosen = jnp.asarray(np.random.default_rng(0).random((1, 500, 12)).argsort()[..., :2])
     x, gates, *weights = _normal(
         dtype, (1, 500, 256), (1, 500, 2), (8, 256, 128), (8, 256, 128), (8, 128, 256)
     )
@@ -83,7 +84,7 @@ CHECKS = {
 
 
 def _mesh() -> Mesh:
-    return meshes.make_mesh({}, jax.devices()[:1])
+    return meshes.make_mesh({}, jax.local_devices()[:1])
 
 
 def _normal(dtype: Any, *shapes: tuple[int, ...]) -> list[jax.Array]:

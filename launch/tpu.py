@@ -26,12 +26,15 @@ RUNTIMES = {
 KEYS = ("HF_TOKEN", "SERPER_API_KEY", "JUDGE_API_KEY")
 LOST = ("SUSPENDED", "FAILED")
 MARK = "marsjax-state:"
+CALL_SECONDS = 1800  # a preemption can leave ssh hanging
+TRIES = 3
 
 # A TPU VM's own Python is too old, so uv brings one.
 INSTALL = """set -e
 chmod 600 marsjax-upload/keys
 rm -rf marsjax && mkdir marsjax && tar -xzf marsjax-upload/code.tar.gz -C marsjax
-command -v bwrap || { sudo apt-get update -qq && sudo apt-get install -y -qq bubblewrap; }
+apt='sudo apt-get -qq -y -o DPkg::Lock::Timeout=600'  # a new VM is busy with its own upgrades
+command -v bwrap || { $apt update && $apt install bubblewrap; }
 python3 -m pip install --quiet --user uv
 test -d marsjax-venv || python3 -m uv venv --quiet --python 3.12 marsjax-venv
 cd marsjax
@@ -70,12 +73,16 @@ class Slice:
         if self.options.dry_run:
             print(shlex.join(command))
             return subprocess.CompletedProcess(command, 0, "", "")
-        return subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+        try:
+            return subprocess.run(
+                command, capture_output=True, text=True, input="", timeout=CALL_SECONDS
+            )
+        except subprocess.TimeoutExpired:
+            return subprocess.CompletedProcess(command, 1, "", "it timed out")
 
     def on_workers(self, script: str) -> subprocess.CompletedProcess[str]:
-        return self.gcloud(
-            "tpu-vm", "ssh", self.options.name, "--worker=all", f"--command={script}"
-        )
+        how = "--worker=all", f"--command={script}", "--ssh-flag=-oServerAliveInterval=30"
+        return self.gcloud("tpu-vm", "ssh", self.options.name, *how)
 
     def state(self) -> str:
         """Empty if there is no such slice."""
@@ -150,27 +157,38 @@ def pack_upload(folder: Path) -> Path:
 
 def supervise(tpu: Slice) -> int:
     """Until the run ends on a slice that is still there."""
-    options = tpu.options
+    options, failures = tpu.options, 0
     while True:
         try:
             tpu.acquire()
-            if "running" not in tpu.poll():
+            if "unreachable" in (states := tpu.poll()):  # it may be running, so start nothing
+                raise GcloudFailed("some workers do not answer ssh")
+            if "running" not in states:
                 tpu.start()
-            if options.dry_run:
-                return 0
-            while (states := tpu.poll()) != {"0"}:
-                time.sleep(options.poll_seconds)
-                if not alive(tpu):
-                    break
-                if not states & {"running", "unreachable"}:
-                    print("error: the run failed; each worker has a marsjax.log", file=sys.stderr)
-                    return 1
-            else:
-                return 0
-        except GcloudFailed:
-            if tpu.state() in ("ACTIVE", ""):  # so no preemption explains it
+        except GcloudFailed as error:
+            if (failures := failures + 1) == TRIES:
                 raise
+            print(f"warning: {error}", file=sys.stderr)
+            time.sleep(options.poll_seconds)
+            continue
+        failures = 0
+        if options.dry_run:
+            return 0
+        if (status := watch(tpu)) is not None:
+            return status
         print("the slice was preempted; the run will resume on a new one", flush=True)
+
+
+def watch(tpu: Slice) -> int | None:
+    """The run's exit status, or None if the slice was lost."""
+    while (states := tpu.poll()) != {"0"}:
+        time.sleep(tpu.options.poll_seconds)
+        if not alive(tpu):
+            return None
+        if not states & {"running", "unreachable"}:
+            print("error: the run failed; each worker has a marsjax.log", file=sys.stderr)
+            return 1
+    return 0
 
 
 def alive(tpu: Slice) -> bool:

@@ -22,6 +22,8 @@ def test_only_wanted_files_are_copied_once_and_again_when_they_change(bucket, tm
     for name in ("a.json", "b.bin", "deep/c.json"):
         (bucket / "data" / name).write_text(name)
 
+    (bucket / "data/listed.json").symlink_to("but not there")
+
     def copy():
         source = epath.Path(bucket / "data")
         return storage.local_copy(source, tmp_path / "cache", lambda name: name.endswith(".json"))
@@ -31,7 +33,7 @@ def test_only_wanted_files_are_copied_once_and_again_when_they_change(bucket, tm
     (first / "a.json").write_text("left alone")
     assert (copy() / "a.json").read_text() == "left alone"
     (bucket / "data/a.json").write_text("changed")
-    assert (copy() / "a.json").read_text() == "changed"
+    assert (copy() / "a.json").read_text() == "changed" and not first.exists()
     with pytest.raises(MarsjaxError, match="no such file or folder"):
         storage.local_copy(epath.Path(bucket / "gone"), tmp_path)
 

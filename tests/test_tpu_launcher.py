@@ -28,7 +28,7 @@ elif verb == "create":
 elif verb == "delete":
     state.unlink()
     list(map(shutil.rmtree, workers))
-elif state.read_text() != "ACTIVE":
+elif state.read_text() != "ACTIVE" or (root / "calls").read_text().count("ssh") == 1:
     sys.exit("unreachable")
 elif verb == "scp":
     for worker in workers:
@@ -66,6 +66,7 @@ def test_a_preempted_run_resumes_and_a_failed_one_does_not(more, tmp_path, monke
     assert result.returncode == len(more), result.stderr
     calls = (tmp_path / "calls").read_text().split()
     assert [c for c in calls if c in ("create", "delete")] == ["create", "delete", "create"]
+    assert calls[calls.index("ssh") + 1] == "describe"  # nothing is started blind
     shown = result.stdout.rpartition("preempted")[2]
     assert shown.count(json.dumps([[*FLAGS, *more], "s3 'cret"])) == 1
     assert "process 0 of 2" in shown and "process 1 of 2" not in shown

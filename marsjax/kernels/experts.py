@@ -70,11 +70,13 @@ def _own_experts(weights: tuple[Array, ...], columns: list[Array]) -> Array:
     sizes = (local == jnp.arange(count)[:, None]).sum(1, dtype=jnp.int32)
     # A grouped product leaves the rows after its last group undefined, in its gradient too.
     ours = (jnp.arange(len(order)) < sizes.sum())[:, None]
-    grouped = functools.partial(
-        jax.lax.ragged_dot, group_sizes=sizes, precision=precision_of(x.dtype)
-    )
-    rows = jnp.where(ours, _permute(jnp.repeat(x, chosen.shape[1], 0), order, inverse), 0)
-    rows = jnp.where(ours, grouped(gated(grouped(rows, gate), grouped(rows, up)), down), 0)
+
+    def grouped(rows: Array, matrices: Array) -> Array:
+        out = jax.lax.ragged_dot(jnp.where(ours, rows, 0), matrices, sizes, precision_of(x.dtype))
+        return jnp.where(ours, out, 0)
+
+    rows = _permute(jnp.repeat(x, chosen.shape[1], 0), order, inverse)
+    rows = grouped(gated(grouped(rows, gate), grouped(rows, up)), down)
     results = _permute(rows, inverse, order).reshape(*chosen.shape, -1)
     mixed = (results * gates[..., None]).sum(1).astype(x.dtype)
     return jax.lax.psum_scatter(mixed, "expert", tiled=True)

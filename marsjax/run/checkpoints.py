@@ -1,5 +1,7 @@
 """Orbax checkpoints: the learner's arrays, and the host's state as JSON."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -40,22 +42,31 @@ class Checkpoints:
 
         `like` is deleted first, since the devices need not have room for two states.
         """
-        host = self._restore(step, "host", ocp.args.JsonRestore())
-        require(
-            host.get("format_version") == FORMAT_VERSION,
-            f"{self._path / str(step)} has format {host.get('format_version')}, "
-            f"and this marsjax reads format {FORMAT_VERSION}; upgrade it",
-        )
+        host = {}
+        if jax.process_index() == 0:  # it may be gigabytes, and no other host needs it
+            host = self._read_host(step)
+            require(
+                host.get("format_version") == FORMAT_VERSION,
+                f"{self._path / str(step)} has format {host.get('format_version')}, "
+                f"and this marsjax reads format {FORMAT_VERSION}; upgrade it",
+            )
         target = jax.tree.map(ocp.utils.to_shape_dtype_struct, like._asdict())
         jax.tree.map(lambda array: array.delete(), like)
-        return TrainState(**self._restore(step, "state", ocp.args.StandardRestore(target))), host
+        with self._reading(step):
+            items = ocp.args.Composite(state=ocp.args.StandardRestore(target))
+            return TrainState(**self._manager.restore(step, args=items)["state"]), host
 
     def close(self) -> None:
         self._manager.close()
 
-    def _restore(self, step: int, item: str, args: Any) -> Any:
+    def _read_host(self, step: int) -> dict[str, Any]:
+        with self._reading(step):  # not through the manager, which would wait for every host
+            return ocp.JsonCheckpointHandler().restore(self._path / str(step) / "host")  # type: ignore[return-value]
+
+    @contextlib.contextmanager
+    def _reading(self, step: int) -> Iterator[None]:
         try:
-            return self._manager.restore(step, args=ocp.args.Composite(**{item: args}))[item]
+            yield
         except Exception as error:  # Orbax wraps TensorStore's errors in bare Exceptions
             raise MarsjaxError(
                 f"cannot restore {self._path / str(step)}: {first_line(error)}"

@@ -52,14 +52,12 @@ class Hosts:
         self._calls: dict[str, Callable[..., Any]] = {}
         self._progress = time.monotonic()
         self._done = threading.Event()
+        if self.count > 1:
+            threading.Thread(target=self._watch, name="marsjax-stall", daemon=True).start()
 
     def start(self, message: Any = None) -> Any:
-        """Gives every process process 0's `message`, and starts the watch for stalls."""
-        if self.count == 1:
-            return message
-        _, message = self._exchange(_START, message)
-        threading.Thread(target=self._watch, name="marsjax-stall", daemon=True).start()
-        return message
+        """Gives every process process 0's `message`."""
+        return self._exchange(_START, message)[1] if self.count > 1 else message
 
     def mirror(self, target: Any, *methods: str, sent: int | None = None) -> None:
         """From now on all hosts repeat process 0's calls, with their first `sent` arguments."""
@@ -104,7 +102,8 @@ class Hosts:
             if time.monotonic() - self._progress > self._stall_seconds:
                 self.abandon(
                     f"no device call has ended for {self._stall_seconds:g} seconds, so a host has "
-                    "stalled; if a compilation or a tool needs longer, raise --stall_seconds"
+                    "stalled; if start-up, a compilation or a tool needs longer, raise "
+                    "--stall_seconds"
                 )
 
     def abandon(self, reason: str) -> NoReturn:

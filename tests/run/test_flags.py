@@ -131,7 +131,9 @@ def test_a_system_brings_its_methods_defaults_and_a_flag_overrides_them():
 
 @pytest.mark.parametrize(("system", "page"), [("svc", "flags.md"), ("research", "research.md")])
 def test_the_manual_names_every_flag(system, page):
-    manual = "".join((ROOT / "docs" / name).read_text() for name in ("flags.md", "accelerators.md", page))
+    manual = "".join(
+        (ROOT / "docs" / name).read_text() for name in ("flags.md", "accelerators.md", page)
+    )
     for name in re.findall(
         r"^  --(?:\[no\])?(\w+):", train_flags([f"--system={system}"]).help(), re.M
     ):

@@ -113,12 +113,12 @@ def test_losing_either_host_ends_the_other_with_an_error(fate, victim, tmp_path)
     ("both", "second", "cause"),
     [
         (["--train_data=missing.jsonl"], (), "error: process 0 stopped: cannot read missing.jsonl"),
-        (["--stall_seconds=15"], ("--seed=1",), "differs from process 0 in --seed"),
+        ([], ("--seed=1",), "differs from process 0 in --seed"),
     ],
 )
 def test_a_fault_at_start_up_ends_both(both, second, cause, tmp_path):
     with two_hosts(tmp_path, ["--flagfile=smoke", *both], second) as processes:
-        assert all(process.wait(120) != 0 for process in processes)
+        assert all(process.wait(200) != 0 for process in processes)
     assert cause in log(tmp_path, 1)
 
 
