@@ -11,14 +11,13 @@ quickstart quickstart-research smoke: $(VENV)/.installed
 	$(BIN)/python launch/train.py --flagfile=configs/$(subst -,_,$@).flags $(FLAGS)
 
 test: $(VENV)/.installed-dev
-	$(PYTEST)
+	$(PYTEST) $(FLAGS)
 
 test-quick: $(VENV)/.installed-dev
 	$(PYTEST) -m "not slow"
 
 # The quick tests and the TPU compiler's, for a second Python without a second torch.
-test-without-torch: $(VENV)/.installed
-	$(INSTALL) --editable ".[tpu]" pytest pytest-xdist
+test-without-torch: $(VENV)/.installed-without-torch
 	$(PYTEST) -m "(not slow or tpu_compiler) and not torch"
 
 lint: $(VENV)/.installed-dev
@@ -37,4 +36,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[dev]"
+	@touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-without-torch: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[tpu]" pytest pytest-xdist
 	@touch $@ $(VENV)/.installed

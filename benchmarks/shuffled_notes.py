@@ -3,10 +3,12 @@
     python benchmarks/shuffled_notes.py --flagfile=<run folder>/flags.txt
 
 It evaluates the run's latest checkpoint twice: as it is, and with each question given the notes
-that were written for another. The last line is JSON.
+that were written for another. The other differs only in its last word, so that the notes are of
+the right kind and a guess from them does as well as chance. The last line is JSON.
 """
 
 import dataclasses
+import itertools
 import json
 import random
 import sys
@@ -47,8 +49,11 @@ def main() -> None:
     step, trained = training.load_latest_weights(), training.config.system
     system = Swapping(**{f.name: getattr(trained, f.name) for f in dataclasses.fields(trained)})
     own = training.score(system, step)
-    order = random.Random(0).sample(sorted(WRITTEN), len(WRITTEN))
-    SWAPPED.update({question: WRITTEN[order[at - 1]] for at, question in enumerate(order)})
+    for _, alike in itertools.groupby(sorted(WRITTEN), lambda question: question.split()[:-1]):
+        order = list(alike)
+        random.Random(0).shuffle(order)
+        assert len(order) > 1, "this needs generated questions, such as facts_test"
+        SWAPPED.update({question: WRITTEN[order[at - 1]] for at, question in enumerate(order)})
     training.engine.refresh_sampler()
     print(json.dumps({"step": step, "own": own, "shuffled": training.score(system, step)}))
 

@@ -49,6 +49,7 @@ def blueprint_of(flags, devices):
 
 
 @pytest.mark.slow
+@pytest.mark.recipes
 @needs_tpu_compiler
 @pytest.mark.parametrize(
     ("name", "topology"),
