@@ -1,6 +1,7 @@
 """Every choice that the flags, the model and the devices imply, checked with no compilation."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import jax
@@ -12,6 +13,7 @@ from marsjax.kernels.logprobs import choose_kernel
 from marsjax.kernels.paged_attention import choose_paged_kernel
 from marsjax.kernels.tree_attention import choose_tree_kernel
 from marsjax.learner import programs as learner_programs
+from marsjax.models.decoder import weight_shapes
 from marsjax.models.source import Outline
 from marsjax.run import memory
 from marsjax.run.config import TrainConfig
@@ -31,6 +33,14 @@ class Blueprint:
         cls, config: TrainConfig, outline: Outline, devices: Sequence[jax.Device]
     ) -> "Blueprint":
         model, learning, sampling = outline.config, config.learner, config.sampler
+        limit = memory.device_memory(devices) or math.inf
+        least = 16 * sum(map(math.prod, weight_shapes(model).values())) / len(devices)
+        require(
+            least < limit,
+            f"weights, optimiser state and gradient take at least {least / 2**30:.0f} GiB on each "
+            f"of {len(devices)} devices, which have {limit / 2**30:.0f}; use more devices or a "
+            "smaller model",
+        )
         shape = meshes.parse_mesh(config.run.mesh, len(devices), model.axis_sizes)
         mesh = meshes.make_mesh(shape, devices)
         default = "float32" if meshes.platform(mesh) == "cpu" else "bfloat16"
@@ -44,12 +54,12 @@ class Blueprint:
         require(not replays or model.experts < 256, "over 255 experts need --noreplay_routing")
 
         resident = memory.Resident.of(model, mesh, dtype, bool(config.objective.kl_weight))
-        _require_room(resident, memory.device_memory(mesh), mesh.size, config.longest)
-        affordable = memory.affordable_tokens(resident, model, mesh, sampling)
-        shapes = plan_shapes(sampling, meshes.batch_shards(mesh), config.longest, affordable)
-        page = shapes.page_size, model.kv_heads // shape["tensor"], model.head_dim
-        table = sampling.slots, shapes.pages_per_sequence
+        _require_room(resident, limit, config.longest)
+        page = sampling.page_size, model.kv_heads // shape["tensor"], model.head_dim
+        table = sampling.slots, -(-config.longest // sampling.page_size)
         paged = choose_paged_kernel(sampling.paged_backend, mesh, page, table, dtype)
+        affordable = memory.affordable_tokens(resident, model, mesh, sampling, paged.backend)
+        shapes = plan_shapes(sampling, meshes.batch_shards(mesh), config.longest, affordable)
         common = model, mesh, dtype, outline.vocab_size
         learner = learner_programs.Setup(
             *common,
@@ -75,15 +85,12 @@ class Blueprint:
         )
 
 
-def _require_room(resident: memory.Resident, limit: int | None, devices: int, longest: int) -> None:
-    if limit is None:
-        return
+def _require_room(resident: memory.Resident, limit: float, longest: int) -> None:
     learning = resident.state + resident.gradient
     require(
         learning < limit,
-        f"weights, optimiser state and gradient take {learning / 2**30:.1f} GiB on each of "
-        f"{devices} devices, which have {limit / 2**30:.1f}; use more devices, with more of them "
-        "on --mesh's fsdp axis, or a smaller model",
+        f"weights, optimiser state and gradient take {learning / 2**30:.1f} GiB on each device, "
+        f"which has {limit / 2**30:.1f}; move devices from --mesh's data axis to its fsdp axis",
     )
     sampling = resident.state + resident.sampler_weights + longest * resident.cache_token
     require(

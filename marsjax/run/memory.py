@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -43,18 +43,19 @@ class Resident(NamedTuple):
         )
 
 
-def device_memory(mesh: Mesh) -> int | None:
-    """None on a CPU, where the user's other programs share it."""
-    if tpu := TPUS.get(mesh.devices.flat[0].device_kind):
+def device_memory(devices: Sequence[jax.Device]) -> int | None:
+    """Of each. None on a CPU, where the user's other programs share it."""
+    if tpu := TPUS.get(devices[0].device_kind):
         return tpu.memory
-    return (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
+    local = next(device for device in devices if device.process_index == jax.process_index())
+    return (local.memory_stats() or {}).get("bytes_limit")
 
 
 def affordable_tokens(
-    resident: Resident, model: ModelConfig, mesh: Mesh, sampler: SamplerConfig
+    resident: Resident, model: ModelConfig, mesh: Mesh, sampler: SamplerConfig, paged_backend: str
 ) -> int:
     """For each replica's cache. The room kept for temporaries is a bound that `plan` checks."""
-    if (memory := device_memory(mesh)) is None:
+    if (memory := device_memory(list(mesh.devices.flat))) is None:
         return _CPU_CACHE_BYTES // resident.cache_token
     routed = model.experts_per_token * mesh.shape["expert"] * model.hidden_size
     widest = max(routed, model.mlp_size, model.heads * model.head_dim)
@@ -65,7 +66,9 @@ def affordable_tokens(
         + 24 * max(sampler.prefill_tokens, sampler.slots) * widest
     )
     left = (1 - SPARE_SHARE) * memory - resident.state - resident.sampler_weights - temporaries
-    return max(0, int(left)) // resident.cache_token
+    # For attention in XLA, the TPU compiler lays the whole cache out again, twice over.
+    copies = 4 if paged_backend == "xla" and meshes.platform(mesh) == "tpu" else 1
+    return max(0, int(left)) // (copies * resident.cache_token)
 
 
 def abstract_weights(

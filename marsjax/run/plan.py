@@ -176,8 +176,8 @@ Estimates, for {config.pipeline.groups_per_update} groups of {figures["group_siz
 are uniform up to each role's limits,
 at peak FLOPs and bandwidth and with no communication:
   attention   {executed:.2e} FLOPs executed for {useful:.2e} useful ({executed / useful:.2f} x)
-  update      at least {figures["sampling_seconds"]:,.1f} s of sampling and \
-{figures["learning_seconds"]:,.1f} s of learning
-  evaluation  at least {figures["evaluation_seconds"]:,.1f} s for {figures["evaluation_tasks"]} \
+  update      at least {figures["sampling_seconds"]:,.2f} s of sampling and \
+{figures["learning_seconds"]:,.2f} s of learning
+  evaluation  at least {figures["evaluation_seconds"]:,.2f} s for {figures["evaluation_tasks"]} \
 tasks with one reply of each role
 """

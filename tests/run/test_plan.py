@@ -62,7 +62,7 @@ def blueprint_of(flags, devices):
     ],
 )
 def test_two_layers_of_each_recipe_compile(name, topology, recipe, tmp_path, monkeypatch):
-    monkeypatch.setenv("JAX_EXEC_TIME_OPTIMIZATION_EFFORT", "-1")  # less tuning, in less time
+    monkeypatch.setenv("JAX_OPTIMIZATION_LEVEL", "O1")  # less tuning, in less time
     flags, output = recipe(name, num_hidden_layers=2), tmp_path / "plan.json"
     target = f"--topology={topology}", f"--output={output}", "--groups_per_update=8"
     result = run_script("launch/plan.py", *flags, *target, timeout=900)
@@ -88,9 +88,9 @@ def test_two_layers_of_each_recipe_compile(name, topology, recipe, tmp_path, mon
 
 @needs_tpu_compiler
 def test_the_30b_recipe_is_refused_on_four_small_chips(recipe):
-    for mesh, cause in (([], "needs 8 devices; found 4"), (["--mesh=auto"], "use more devices")):
-        result = run_script("launch/plan.py", *recipe("marsrl_30b"), "--topology=v5e:2x2", *mesh)
-        assert result.returncode == 1 and cause in result.stderr.splitlines()[-1]
+    result = run_script("launch/plan.py", *recipe("marsrl_30b"), "--topology=v5e:2x2")
+    assert result.returncode == 1
+    assert "114 GiB on each of 4 devices, which have 16; use more devices" in result.stderr
 
 
 @pytest.mark.parametrize(("name", "devices"), [("gpu", 1), ("marsrl_30b", 8), ("mars_8b", 8)])
@@ -136,7 +136,7 @@ def test_estimates_worked_by_hand():
 
 def test_the_cache_takes_the_memory_that_is_left(recipe, monkeypatch):
     def cache_bytes(memory):
-        monkeypatch.setattr("marsjax.run.memory.device_memory", lambda mesh: memory)
+        monkeypatch.setattr("marsjax.run.memory.device_memory", lambda devices: memory)
         blueprint = blueprint_of(recipe("gpu"), 1)
         shapes, held = blueprint.sampler.shapes, blueprint.resident
         used = shapes.pages * shapes.page_size * held.cache_token
