@@ -18,7 +18,7 @@ test-quick: $(VENV)/.installed-dev
 
 # The quick tests and the TPU compiler's, for a second Python without a second torch.
 test-without-torch: $(VENV)/.installed-without-torch
-	$(PYTEST) -m "(not slow or tpu_compiler) and not torch"
+	$(PYTEST) -m "(not slow or tpu_compiler) and not torch" $(FLAGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -185,4 +185,5 @@ def test_an_update_through_splash_in_interpret_mode(shape):
     on = device("interpret", remat=True, attention="interpret", **shape)
     assert_trees_close(packed_gradient(on, 320)[0], unpacked_gradient("token"), 1e-4)
     norm, finite = on.take_step(1e-2)
-    assert finite and norm == pytest.approx(optax.tree.norm(unpacked_gradient("token")), 1e-4)
+    assert finite
+    assert norm == pytest.approx(float(optax.tree.norm(unpacked_gradient("token"))), 1e-4)

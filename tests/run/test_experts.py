@@ -27,8 +27,10 @@ def test_a_run_on_an_expert_axis(training):
     run = training("--steps=2", "--mesh=expert=2,tensor=2", devices=4)
     run.run()
     first, second = read_rows(run.folder.path / "metrics.jsonl")
-    assert first["routing_disagreement"] == 0
-    assert all(row["logprob_gap"] < 1e-5 and row["grad_norm"] > 0 for row in (first, second))
+    assert first["routing_disagreement"] == 0 and first["logprob_gap"] < 1e-5
+    # A reply that spans the update keeps its old routes, which its second prefill did not take.
+    assert 0 < second["routing_disagreement"] < 0.1 and second["logprob_gap"] < 1e-3
+    assert first["grad_norm"] > 0 and second["grad_norm"] > 0
 
 
 def test_the_learner_follows_the_recorded_routes_and_counts_its_disagreement(training):

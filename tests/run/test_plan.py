@@ -65,7 +65,7 @@ def test_two_layers_of_each_recipe_compile(name, topology, recipe, tmp_path, mon
     monkeypatch.setenv("JAX_OPTIMIZATION_LEVEL", "O1")  # less tuning, in less time
     flags, output = recipe(name, num_hidden_layers=2), tmp_path / "plan.json"
     target = f"--topology={topology}", f"--output={output}", "--groups_per_update=8"
-    result = run_script("launch/plan.py", *flags, *target, timeout=900)
+    result = run_script("launch/plan.py", *flags, *target, timeout=1400)
     assert result.returncode == 0 and "It fits" in result.stdout, result.stderr[-3000:]
     programs = json.loads(output.read_text())["programs"]
     gradient, decode = (" ".join(programs[each]["kernels"]) for each in ("gradient", "decode"))

@@ -258,7 +258,9 @@ def test_the_launch_script_finds_its_own_folder_again(unbroken, tmp_path):
         assert result.returncode == 0 and not result.stderr
     assert "resuming at step 2" in result.stdout and "step 4/4 | reward" in result.stdout
     [run_dir] = (tmp_path / "runs").iterdir()
-    assert untimed(run_dir / "metrics.jsonl") == untimed(unbroken[0] / "metrics.jsonl")
+    # This process has eight devices, and so more threads, which round sums differently.
+    expected = [pytest.approx(row, abs=1e-5) for row in untimed(unbroken[0] / "metrics.jsonl")]
+    assert untimed(run_dir / "metrics.jsonl") == expected
 
 
 @pytest.mark.slow
