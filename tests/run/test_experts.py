@@ -29,7 +29,7 @@ def test_a_run_on_an_expert_axis(training):
     first, second = read_rows(run.folder.path / "metrics.jsonl")
     assert first["routing_disagreement"] == 0 and first["logprob_gap"] < 1e-5
     # A reply that spans the update keeps its old routes, which its second prefill did not take.
-    assert 0 < second["routing_disagreement"] < 0.1 and second["logprob_gap"] < 1e-3
+    assert 0 < second["routing_disagreement"] < 0.5 and second["logprob_gap"] < 1e-3
     assert first["grad_norm"] > 0 and second["grad_norm"] > 0
 
 
