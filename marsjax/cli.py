@@ -1,11 +1,12 @@
 """`marsjax <command>`. Each script in `launch/` is one of these commands."""
 
 import importlib
+import signal
 import sys
 from collections.abc import Sequence
 
 from marsjax import environment
-from marsjax.errors import MarsjaxError
+from marsjax.errors import MarsjaxError, Stopped
 
 _COMMANDS = {
     "train": "train a system by GRPO",
@@ -28,6 +29,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except MarsjaxError as error:
         print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
         return 1
+    except Stopped as stop:
+        print(f"stopped by {signal.Signals(stop.signal).name}: {stop}", file=sys.stderr)
+        return 128 + stop.signal
     except KeyboardInterrupt:
         print("interrupted; the same command goes on from the last checkpoint", file=sys.stderr)
         return 130

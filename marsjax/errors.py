@@ -5,6 +5,18 @@ class MarsjaxError(Exception):
     """A fault that the user can mend. Commands print it as one line, with no traceback."""
 
 
+class Changed(MarsjaxError):
+    """A saved task cannot go on, since the system no longer asks what it asked then."""
+
+
+class Stopped(Exception):
+    """A signal asked the run to stop, and it has saved."""
+
+    def __init__(self, signal: int, message: str) -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
 class Outage(Exception):
     """A tool or grader could not answer. The sample is left out, never scored as wrong."""
 

@@ -1,6 +1,5 @@
 """The records that cross between the host side and the device side. No JAX."""
 
-import base64
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -45,17 +44,12 @@ class Reply:
     logprobs: list[float] = dataclasses.field(default_factory=list)
     versions: list[int] = dataclasses.field(default_factory=list)
     finish: Literal["end", "stop", "length"] | None = None
-    routes: list[str] = dataclasses.field(default_factory=list)
-    """If they are recorded, the experts that predicted each token, by `encode_routes`."""
+    routes: list[bytes] = dataclasses.field(default_factory=list)
+    """If they are recorded, the experts that predicted each token."""
 
 
-def encode_routes(routes: UInt8[np.ndarray, "width"]) -> str:
-    return base64.b64encode(routes.tobytes()).decode()
-
-
-def decode_routes(encoded: Sequence[str]) -> UInt8[np.ndarray, "tokens width"]:
-    joined = b"".join(map(base64.b64decode, encoded))
-    return np.frombuffer(joined, np.uint8).reshape(len(encoded), -1)
+def route_array(routes: Sequence[bytes]) -> UInt8[np.ndarray, "tokens width"]:
+    return np.frombuffer(b"".join(routes), np.uint8).reshape(len(routes), -1 if routes else 0)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -70,15 +64,5 @@ class Sample:
     temperatures: Float[np.ndarray, "sampled"]
     reward: float
     advantage: float
-    routes: tuple[str, ...] = ()
+    routes: tuple[bytes, ...] = ()
     """For each sampled token, or for none."""
-
-    def to_json(self) -> dict[str, Any]:
-        return {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in vars(self).items()}
-
-    @classmethod
-    def from_json(cls, saved: Mapping[str, Any]) -> "Sample":
-        fields: dict[str, Any] = {
-            k: np.array(v) if isinstance(v, list) else v for k, v in saved.items() if k != "routes"
-        }
-        return cls(**fields, routes=tuple(saved["routes"]))

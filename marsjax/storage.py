@@ -1,12 +1,16 @@
-"""Local copies of what lies in a bucket, for the readers that need real files."""
+"""Files on a disk or in a bucket: writing them whole, and local copies for readers."""
 
 import concurrent.futures
+import contextlib
+import errno
 import hashlib
 import os
 import shutil
+import tempfile
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO
 
 from etils import epath
 from tqdm import tqdm
@@ -21,6 +25,47 @@ def cache_root(chosen: str = "") -> Path:
 
 def is_remote(path: epath.PathLike) -> bool:
     return "://" in str(path)
+
+
+@contextlib.contextmanager
+def writing(path: epath.PathLike) -> Iterator[None]:
+    """Names `path` and the cause in whatever goes wrong."""
+    try:
+        yield
+    except MarsjaxError:
+        raise
+    except Exception as error:  # a bucket's client and TensorStore have errors of their own
+        causes = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
+        full = next((cause for cause in causes if cause in f"{error} {error.__cause__}"), None)
+        cause = full or getattr(error, "strerror", None) or first_line(error)
+        raise MarsjaxError(f"cannot write {path}: {cause}") from error
+
+
+@contextlib.contextmanager
+def replacing(path: epath.PathLike) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` all at once, and only if the block succeeds."""
+    target = epath.Path(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if is_remote(path):  # a bucket replaces an object at once, with whatever it was sent
+        with tempfile.NamedTemporaryFile() as file:
+            yield file
+            file.flush()
+            epath.Path(file.name).copy(target, overwrite=True)
+        return
+    draft = Path(target).with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: epath.PathLike, text: str) -> None:
+    with writing(path), replacing(path) as file:
+        file.write(text.encode(errors="surrogateescape"))
 
 
 def local_copy(
@@ -54,12 +99,10 @@ def local_copy(
 
 def upload(folder: Path, target: epath.Path, last: str) -> None:
     """The files of `folder`. The one named `last` appears only once all the others are there."""
-    try:
+    with writing(target):
         target.mkdir(parents=True, exist_ok=True)
         for path in sorted(folder.iterdir(), key=lambda path: path.name == last):
             epath.Path(path).copy(target / path.name)
-    except Exception as error:
-        raise MarsjaxError(f"cannot write {target}: {first_line(error)}") from error
 
 
 def _digest(value: object) -> str:
@@ -67,13 +110,8 @@ def _digest(value: object) -> str:
 
 
 def _fetch(path: epath.Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{uuid.uuid4().hex}")
-    try:
-        path.copy(draft)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(target) as file:
+        path.copy(file.name, overwrite=True)
 
 
 def _listing(path: epath.Path, name: str) -> list[tuple[str, epath.Path]]:

@@ -1,4 +1,6 @@
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -11,9 +13,24 @@ os.environ.update(
     TPU_ACCELERATOR_TYPE="v5litepod-4",
 )
 
-import jax
+# One compilation for equal programs, in every test process and every process that they start.
+_OWNS_COMPILED = "JAX_COMPILATION_CACHE_DIR" not in os.environ
+if _OWNS_COMPILED:
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="marsjax-compiled-")
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
+
+import jax  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=2, help="SIGKILLs in each run of test_kills.py")
+
+
+def pytest_unconfigure():
+    if _OWNS_COMPILED:
+        shutil.rmtree(os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
 
 
 def _unavailable(reason):
@@ -62,9 +79,3 @@ def _private_cache(tmp_path_factory, monkeypatch):
 
     monkeypatch.setenv("HF_HOME", constants.HF_HOME)  # which would otherwise move too
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _one_compilation_for_equal_programs(tmp_path_factory):
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)

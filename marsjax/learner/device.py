@@ -24,6 +24,7 @@ class LearnerDevice:
             jax.device_put(np.int32(0), meshes.replicated(setup.mesh)),
         )
         self.gradient: Weights | None = None
+        self.steps_taken = 0
         self._reference = (
             programs.frozen_copy(setup, weights) if setup.objective.kl_weight else None
         )
@@ -43,6 +44,7 @@ class LearnerDevice:
     def take_step(self, rate: float) -> tuple[float, bool]:
         """Spends the summed gradient. Gives its norm, and whether it was finite and so applied."""
         gradient, self.gradient = self.gradient, None
+        self.steps_taken += 1
         self.state, norm, finite = programs.take_step(
             self.setup, self.state, gradient, np.float32(rate)
         )

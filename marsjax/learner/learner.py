@@ -1,7 +1,7 @@
 """One update: weigh and pack the groups, send the micro-batches, and sum up what happened."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,22 +29,25 @@ class Learner:
         version: int,
         rate: float,
         flat: Mapping[str, float] | None = None,
+        pause: Callable[[], object] = lambda: None,
     ) -> dict[str, Any]:
         """Trains the weights of `version` on `groups`, and returns the update's metrics.
 
         `flat` counts, by role, the samples of groups with equal rewards. They cost no compute.
+        `pause` is called before each micro-batch.
         """
         count = min(self._config.mini_batches, len(groups))
         share = {role: samples / count for role, samples in (flat or {}).items()}
         # All are scored before the first step, which would change the old log-probs.
         parts = [
-            self._prepare(groups[part::count], share, needs_old=part > 0) for part in range(count)
+            self._prepare(groups[part::count], share, part > 0, pause) for part in range(count)
         ]
         tally, losses, steps = _Tally(version), [], []
         with tqdm(total=sum(map(len, parts)), desc="update", leave=False, disable=None) as bar:
             for part in parts:
                 losses.append(0.0)
                 for packed in part:
+                    pause()
                     loss, stats = self._device.add_gradient(self._routed(packed))
                     losses[-1] += loss
                     tally.add(packed, stats)
@@ -59,12 +62,20 @@ class Learner:
         }
 
     def _prepare(
-        self, groups: Sequence[Sequence[Sample]], flat: Mapping[str, float], needs_old: bool
+        self,
+        groups: Sequence[Sequence[Sample]],
+        flat: Mapping[str, float],
+        needs_old: bool,
+        pause: Callable[[], object],
     ) -> list[Packed]:
         samples = [sample for group in groups for sample in group]
         weights = token_weights(samples, self._config.loss_mean, flat)
         rows = meshes.batch_shards(self._device.setup.mesh)
-        return [self._scored(p, needs_old) for p in pack(samples, weights, self._row_lengths, rows)]
+        scored = []
+        for packed in pack(samples, weights, self._row_lengths, rows):
+            pause()
+            scored.append(self._scored(packed, needs_old))
+        return scored
 
     def _scored(self, packed: Packed, needs_old: bool) -> Packed:
         batch = packed.batch

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float, Int, UInt8
 
 from marsjax.grpo import Targets
-from marsjax.records import Sample, decode_routes
+from marsjax.records import Sample, route_array
 
 
 class Batch(NamedTuple):
@@ -84,7 +84,7 @@ def with_routes(packed: Packed, width: int) -> Batch:
     routes = np.zeros((len(batch.tokens), width, batch.tokens.shape[1]), np.uint8)
     for sample, place in packed.places:
         if sample.routes:
-            routes[place[0], :, batch.predictor[place]] = decode_routes(sample.routes)
+            routes[place[0], :, batch.predictor[place]] = route_array(sample.routes)
     return batch._replace(routes=routes)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -18,6 +19,7 @@ from marsjax.models.tiny import tiny_model_folder
 from marsjax.models.weights import WeightFiles
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
+_ABOUT_THE_FILE = ("_name_or_path", "transformers_version")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Outline:
 class Model(Outline):
     files: WeightFiles
     tokenizer: Any
+    digest: str
+    """Changes with the weights and with config.json, and not with where they lie."""
 
 
 def open_outline(name: str) -> Outline:
@@ -63,7 +67,9 @@ def open_model(name: str) -> Model:
         files = WeightFiles(_find(name, [*_SMALL_FILES, "model*.safetensors"]), config)
     except MarsjaxError as error:
         raise MarsjaxError(f"model {name}: {error}") from error
-    return Model(config, len(tokenizer), end_tokens, files, tokenizer)
+    settings = sorted((name, raw[name]) for name in raw if name not in _ABOUT_THE_FILE)
+    digest = hashlib.blake2b(json.dumps([files.digest(), settings]).encode(), digest_size=8)
+    return Model(config, len(tokenizer), end_tokens, files, tokenizer, digest.hexdigest())
 
 
 class _Progress(tqdm):

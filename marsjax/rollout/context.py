@@ -1,8 +1,8 @@
 """All that a system may do: sample, call tools, draw random numbers, and emit groups."""
 
-import copy
 import dataclasses
 import hashlib
+import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from marsjax.errors import Outage, PromptTooLong, require
-from marsjax.records import Reply, Request, Task
+from marsjax.records import Request, Task
+from marsjax.rollout.calls import Call
 from marsjax.rollout.chat import Chat
-from marsjax.rollout.episode import Call, Episode
+from marsjax.rollout.episode import Episode
 from marsjax.rollout.groups import Group
 from marsjax.rollout.turns import Message, Role, Turn, conversation
 
@@ -83,8 +84,7 @@ class Context:
             key, role.name, prompt, n, self._seed(number), role.max_tokens, **settings
         )
         turns = []
-        for member, saved in enumerate(await self._episode.wait_for(request)):
-            reply = Reply(**saved)
+        for member, reply in enumerate(await self._episode.wait_for(request)):
             thinking, text = self._stage.chat.read(reply.tokens, opening)
             turns.append(Turn(text, thinking, request, reply, member, history, parent))
         self._episode.unemitted[number] = min(turn._reply.versions[0] for turn in turns)
@@ -100,7 +100,7 @@ class Context:
         if "outage" in outcome:
             self._episode.counts["outages"] += 1
             raise Outage(outcome["outage"])
-        return copy.deepcopy(outcome["value"])  # the journal keeps the original
+        return json.loads(outcome["value"])
 
     async def grade(self, grader: Grader, reply: Turn | str, task: Task) -> float | None:
         """The reward for a text or a turn's: 0 if it is empty or truncated, None on an outage."""

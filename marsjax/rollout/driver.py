@@ -3,19 +3,24 @@
 import collections
 import concurrent.futures
 import dataclasses
-import json
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Protocol
 
-import numpy as np
-
-from marsjax.errors import MarsjaxError, Outage, PromptTooLong, first_line
+from marsjax.errors import Outage, PromptTooLong
 from marsjax.records import Reply, Request, RequestKey
+from marsjax.rollout.calls import Call, CallPool, Outcome
 from marsjax.rollout.context import Context, Stage
-from marsjax.rollout.episode import Call, Entry, Episode, describe
+from marsjax.rollout.episode import Entry, Episode, describe
 from marsjax.rollout.groups import Group
 
-_CALL_THREADS = 64
+_PAUSE_SECONDS = 0.5
+
+Pause = Callable[[], object]
+"""Called wherever a run could save and stop. It may raise."""
+
+
+def no_pause() -> None:
+    pass
 
 
 class ReplySource(Protocol):
@@ -50,9 +55,9 @@ class Driver:
         self._sampler = sampler
         self._stage = stage
         self._deterministic = deterministic
-        self._threads = concurrent.futures.ThreadPoolExecutor(_CALL_THREADS, "marsjax-call")
+        self._threads = CallPool()
         self._episodes: dict[int, Episode] = {}
-        self._calls: dict[RequestKey, concurrent.futures.Future[Any]] = {}
+        self._calls: dict[RequestKey, concurrent.futures.Future[Outcome]] = {}
         self._output = Output()
 
     @property
@@ -72,48 +77,57 @@ class Driver:
     ) -> None:
         """Opens a task, or with its part of a `snapshot`, takes it up where it was."""
         episode = self._episodes[serial] = Episode(serial)
-        journal: Sequence[Entry] = saved["journal"] if saved else ()
-        episode.start(main(Context(episode, self._stage)), journal)
-        partial = {}
+        episode.start(main(Context(episode, self._stage)), saved["journal"] if saved else ())
+        progress = {}
         if saved:
             episode.take_output()  # it was all handed over before the snapshot
-            for number, pending in saved["partial"].items():
-                episode.expect(int(number), pending["request"])
-                partial[int(number)] = [Reply(**reply) for reply in pending["replies"]]
-        self._settle(episode, 0, partial)
+            for pending in saved["pending"]:
+                episode.expect(pending["number"], pending["request"])
+                progress[pending["number"]] = pending["result"]
+        self._settle(episode, 0, progress)
 
-    def tick(self, start_new: bool = True) -> Output:
+    def tick(self, start_new: bool = True, pause: Pause = no_pause) -> Output:
         """Delivers the finished calls, decodes a chunk, and delivers the finished replies."""
         decoding = not self._sampler.idle and (start_new or self._sampler.begun())
-        if not (self._deterministic or decoding):
-            concurrent.futures.wait(self._calls.values(), return_when="FIRST_COMPLETED")
-        for key in sorted(
-            k for k, call in self._calls.items() if self._deterministic or call.done()
-        ):
+        while (self._deterministic or not decoding) and not self._calls_are_ready():
+            pause()
+        for key in sorted(key for key, call in self._calls.items() if call.done()):
             if key in self._calls:  # an earlier delivery may have ended its task
                 self._deliver(key, self._calls.pop(key).result())
         for key, replies in self._sampler.step(start_new):
-            self._deliver(key, [vars(reply) for reply in replies])
+            self._deliver(key, replies)
+        return self.take_output()
+
+    def take_output(self) -> Output:
         output, self._output = self._output, Output()
         return output
 
     def snapshot(self) -> dict[str, Any]:
-        """Each open task's journal and unfinished replies, as JSON. Take it between ticks."""
+        """Each open task's journal, and what it has not been given yet, once the output is taken.
+
+        That is its unfinished replies and its finished calls. Later ticks change none of it.
+        """
         tasks: dict[str, Any] = {
-            str(serial): {"journal": list(episode.journal), "partial": {}}
+            str(serial): {"journal": list(episode.journal), "pending": []}
             for serial, episode in self._episodes.items()
         }
-        for (serial, number), replies in self._sampler.unfinished().items():
-            tasks[str(serial)]["partial"][str(number)] = {
-                "request": describe(self._episodes[serial].waits[number].work),
-                "replies": [vars(reply) for reply in replies],
-            }
+        finished = {k: c.result() for k, c in self._calls.items() if c.done() and not c.exception()}
+        for (serial, number), result in [*self._sampler.unfinished().items(), *finished.items()]:
+            request = describe(self._episodes[serial].waits[number].work)
+            tasks[str(serial)]["pending"].append(
+                Entry(number=number, request=request, result=result)
+            )
         return tasks
 
     def close(self) -> None:
         for episode in list(self._episodes.values()):
             self._drop(episode)
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.close()
+
+    def _calls_are_ready(self) -> bool:
+        when = "ALL_COMPLETED" if self._deterministic else "FIRST_COMPLETED"
+        done, running = concurrent.futures.wait(self._calls.values(), _PAUSE_SECONDS, when)
+        return not running or (bool(done) and not self._deterministic)
 
     def _deliver(self, key: RequestKey, result: Any) -> None:
         if episode := self._episodes.get(key[0]):
@@ -121,7 +135,7 @@ class Driver:
             episode.deliver(key[1], result)
             self._settle(episode, first_new, {})
 
-    def _settle(self, episode: Episode, first_new: int, partial: dict[int, list[Reply]]) -> None:
+    def _settle(self, episode: Episode, first_new: int, progress: dict[int, Any]) -> None:
         groups, counts = episode.take_output()
         self._output.groups += groups
         self._output.counts += counts
@@ -136,10 +150,13 @@ class Driver:
         for number, (work, _) in episode.waits.items():
             if number < first_new:
                 continue
-            if isinstance(work, Call):
-                self._calls[episode.serial, number] = self._threads.submit(_run_call, work)
+            if not isinstance(work, Call):
+                self._sampler.submit(work, progress.get(number))
+            elif number in progress:
+                call = self._calls[episode.serial, number] = concurrent.futures.Future()
+                call.set_result(progress[number])
             else:
-                self._sampler.submit(work, partial.get(number))
+                self._calls[episode.serial, number] = self._threads.submit(work)
 
     def _drop(self, episode: Episode) -> None:
         del self._episodes[episode.serial]
@@ -148,21 +165,3 @@ class Driver:
             self._sampler.cancel((episode.serial, number))
             if call := self._calls.pop((episode.serial, number), None):
                 call.cancel()
-
-
-def _run_call(call: Call) -> dict[str, Any]:
-    try:
-        value = call.function(*call.args, **call.kwargs)
-    except (Outage, ConnectionError, TimeoutError) as error:
-        return {"outage": f"{call.name}: {first_line(error)}"}
-    try:
-        # Through JSON at once, so that a first run and a replay see the very same value.
-        return {"value": json.loads(json.dumps(value, default=_plain))}
-    except (TypeError, ValueError) as error:
-        raise MarsjaxError(f"ctx.call({call.name}) must return plain data: {error}") from error
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    raise TypeError(f"a {type(value).__name__} is not a number, string, list or dict")

@@ -2,28 +2,16 @@
 
 import asyncio
 import collections
-import dataclasses
 import hashlib
 import json
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Coroutine, Sequence
 from typing import Any, NamedTuple, TypedDict
 
-from marsjax.errors import require
+from marsjax.errors import Changed, require
 from marsjax.records import Request
+from marsjax.rollout.calls import Call
 from marsjax.rollout.event_loop import OUTSIDE_WAIT, EventLoop
 from marsjax.rollout.groups import Group
-
-
-@dataclasses.dataclass(frozen=True)
-class Call:
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    @property
-    def name(self) -> str:
-        function = getattr(self.function, "func", self.function)  # a partial's
-        return getattr(function, "__qualname__", type(function).__qualname__)
 
 
 class Entry(TypedDict):
@@ -62,11 +50,11 @@ class Episode:
     def expect(self, number: int, saved: str) -> None:
         """Refuses to hand a saved result to a request that is not the one that it answered."""
         asked = describe(self.waits[number].work) if number in self.waits else "nothing"
-        require(
-            asked == saved,
-            f"cannot resume task {self.serial}: its request {number} was {saved}, and is now "
-            f"{asked}; the system, its prompts or that role's settings have changed",
-        )
+        if asked != saved:
+            raise Changed(
+                f"cannot resume task {self.serial}: its request {number} was {saved}, and is now "
+                f"{asked}; the system, its prompts or that role's settings have changed"
+            )
 
     def wait_for(self, work: Request | Call) -> asyncio.Future[Any]:
         wait = self.waits[self.next_number] = Wait(work, self._loop.create_future())

@@ -9,12 +9,12 @@ from typing import Any
 from tqdm import tqdm
 
 from marsjax.records import Task
-from marsjax.rollout.driver import Driver
+from marsjax.rollout.driver import Driver, Pause
 from marsjax.rollout.system import System
 
 
 def evaluate(
-    system: System, tasks: Sequence[Task], driver: Driver, max_open_tasks: int
+    system: System, tasks: Sequence[Task], driver: Driver, max_open_tasks: int, pause: Pause
 ) -> dict[str, Any]:
     """`n` tasks were scored; `skipped` ones had an outage or a prompt over its limit."""
     results: dict[int, Any] = {}
@@ -25,7 +25,8 @@ def evaluate(
             while waiting and driver.open_tasks < max_open_tasks:
                 serial, task = waiting.popleft()
                 driver.admit(serial, lambda ctx, task=task: system.evaluate(ctx, task))  # type: ignore[misc]
-            results |= driver.tick().results
+            results |= driver.tick(pause=pause).results
+            pause()
             bar.update(len(results) - bar.n)
 
     scores: dict[str, list[float]] = collections.defaultdict(list)

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from marsjax.records import Sample
@@ -59,13 +59,6 @@ class Finished:
         replies = self.record["replies"]
         scored = sum(reply["reward"] is not None for reply in replies)
         return 0 if any(reply["advantage"] for reply in replies) else scored
-
-    def to_json(self) -> dict[str, Any]:
-        return {"record": self.record, "samples": [sample.to_json() for sample in self.samples]}
-
-    @classmethod
-    def from_json(cls, saved: Mapping[str, Any]) -> "Finished":
-        return cls(saved["record"], [Sample.from_json(sample) for sample in saved["samples"]])
 
 
 def role_metrics(groups: Iterable[Finished]) -> dict[str, float]:

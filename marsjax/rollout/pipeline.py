@@ -5,11 +5,11 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from marsjax.errors import MarsjaxError, require
+from marsjax.errors import Changed, MarsjaxError
 from marsjax.options import Options, option
 from marsjax.records import Task
 from marsjax.rollout.context import Stage
-from marsjax.rollout.driver import Driver, ReplySource
+from marsjax.rollout.driver import Driver, Output, Pause, ReplySource, no_pause
 from marsjax.rollout.ledger import Finished, role_metrics
 from marsjax.rollout.system import System
 
@@ -58,20 +58,23 @@ class Pipeline:
         self._fruitful: set[int] = set()  # open tasks that have given a group to train on
         self._counts: collections.Counter[str] = collections.Counter()
 
-    def next_batch(
-        self, progress: Callable[[int], object] = lambda ready: None
-    ) -> tuple[list[Finished], dict[str, Any]]:
-        """Plays until an update is due, and gives its groups and their metrics.
+    def play(self, pause: Pause = no_pause) -> None:
+        """Until an update is due. A snapshot may be taken in `pause`, and before or after."""
+        while not self._due:
+            self._admit()
+            self._take(self._driver.take_output())
+            before = self._sampler.counts.copy()
+            output = self._driver.tick(not self._draining, pause)
+            self._counts += self._sampler.counts - before
+            self._take(output)
+            pause()
+
+    def take_batch(self) -> tuple[list[Finished], dict[str, Any]]:
+        """The due update's groups and metrics.
 
         Groups that train nothing come along with their neighbours, to be logged.
         """
-        config, sampler = self._config, self._sampler
-        steps_before = sampler.counts["decode_steps"]
-        while not self._due(sampler.counts["decode_steps"] - steps_before):
-            self._admit()
-            self._tick(start_new=not self._draining)
-            progress(self._ready)
-
+        config = self._config
         self._queue.sort(key=lambda group: group.oldest_version)
         trained = [index for index, group in enumerate(self._queue) if group.samples]
         # A backlog makes the update larger: dropping it would fall on each tree's later stages.
@@ -86,37 +89,49 @@ class Pipeline:
         return batch, {**role_metrics(batch), **counts, "tasks": self._next_serial}
 
     def snapshot(self) -> dict[str, Any]:
-        """All that a resumed run needs, as JSON. Take it between batches."""
+        """All that a resumed run needs. Nothing that the pipeline does later changes it."""
         return {
             "next_serial": self._next_serial,
             "barren_tasks": self._barren_tasks,
             "fruitful": sorted(self._fruitful),
-            "queue": [group.to_json() for group in self._queue],
+            "counts": dict(self._counts),
+            "queue": [vars(group) for group in self._queue],
             "open_tasks": self._driver.snapshot(),
         }
 
     def restore(self, saved: Mapping[str, Any]) -> None:
+        """Raises `Changed` if the system now asks for other things."""
         self._next_serial, self._barren_tasks = saved["next_serial"], saved["barren_tasks"]
-        self._queue = [Finished.from_json(group) for group in saved["queue"]]
-        self._fruitful = set(saved["fruitful"])
+        self._queue = [Finished(**group) for group in saved["queue"]]
+        self._fruitful, self._counts = set(saved["fruitful"]), collections.Counter(saved["counts"])
         longest = max((len(s.tokens) for group in self._queue for s in group.samples), default=0)
-        require(
-            longest <= self._stage.longest,
-            f"cannot resume: a queued sample has {longest} tokens, over the roles' present limits",
-        )
+        if longest > self._stage.longest:
+            raise Changed(
+                f"cannot resume: a queued sample has {longest} tokens, over the roles' limits now"
+            )
         for serial in sorted(map(int, saved["open_tasks"])):
             self._open(serial, saved["open_tasks"][str(serial)])
+
+    def restart(self, saved: Mapping[str, Any]) -> None:
+        """Keeps only the data position: tasks that were open or queued are played afresh."""
+        self._driver.close()  # on whatever a `restore` that failed had opened
+        self._queue, self._fruitful, self._counts = [], set(), collections.Counter()
+        self._next_serial, self._barren_tasks = saved["next_serial"], 0
+        queued = {group["record"]["task"] for group in saved["queue"]}
+        for serial in sorted(queued.union(map(int, saved["open_tasks"]))):
+            self._open(serial)
 
     def close(self) -> None:
         self._driver.close()
 
     @property
-    def _ready(self) -> int:
+    def ready(self) -> int:
+        """Groups in the queue that have something to train."""
         return sum(bool(group.samples) for group in self._queue)
 
     @property
     def _enough(self) -> bool:
-        config, ready = self._config, self._ready
+        config, ready = self._config, self.ready
         scarce = ready > 0 and 0 < config.max_flat_groups <= len(self._queue) - ready
         return scarce or ready >= config.groups_per_update
 
@@ -141,10 +156,11 @@ class Pipeline:
             and self._enough
         )
 
-    def _due(self, decode_steps: int) -> bool:
-        config = self._config
+    @property
+    def _due(self) -> bool:
+        config, decode_steps = self._config, self._counts["decode_steps"]
         if config.synchronous:
-            return self._ready > 0 and not self._driver.open_tasks
+            return self.ready > 0 and not self._driver.open_tasks
         if not self._enough or self._waiting_on_old_tokens:
             return False
         # An update empties the cache, so it waits for a segment, unless the cache is empty anyway.
@@ -156,7 +172,7 @@ class Pipeline:
         if config.synchronous and self._driver.open_tasks:
             return
         # While an update waits, the slots stay busy with the one after it, and no further ahead.
-        room = self._ready < 2 * config.groups_per_update if self._interrupts else not self._enough
+        room = self.ready < 2 * config.groups_per_update if self._interrupts else not self._enough
         if not (room or config.synchronous):
             return
         for _ in range(config.max_open_tasks - self._driver.open_tasks):
@@ -167,8 +183,8 @@ class Pipeline:
         task = self._task_at(serial)
         self._driver.admit(serial, lambda ctx: self._system.rollout(ctx, task), saved)
 
-    def _tick(self, start_new: bool) -> None:
-        output, roles = self._driver.tick(start_new), self._config.train_roles
+    def _take(self, output: Output) -> None:
+        roles = self._config.train_roles
         self._counts += output.counts
         if abandoned := sum(isinstance(result, Exception) for result in output.results.values()):
             self._counts["abandoned_tasks"] += abandoned

@@ -1,73 +1,207 @@
-"""Orbax checkpoints: the learner's arrays, and the host's state as JSON."""
+"""Checkpoints on disk. `<step>/state` is the learner's arrays, in Orbax's format.
 
+Beside it, each `host-<n>.zip` is one moment of the rollouts under those weights. It is written
+last and all at once, so a step is whole exactly when it has one.
+"""
+
+import concurrent.futures
 import contextlib
+import dataclasses
+import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from etils import epath
 
+from marsjax import storage
 from marsjax.errors import MarsjaxError, first_line, require
 from marsjax.learner.programs import TrainState
+from marsjax.options import Options, option
+from marsjax.rollout.snapshots import read_snapshot, write_snapshot
 
 FORMAT_VERSION = 1
+_MOMENTS_KEPT = 2
+_WRITE_SECONDS = 3600
+
+Checksums = dict[str, dict[str, Any]]
+"""For each array of the state, its shape and the sum of its bits."""
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointConfig(Options):
+    checkpoint_every: int = option(50, "Updates between checkpoints; 0 is off.", minimum=0)
+    checkpoint_minutes: float = option(
+        10.0,
+        "Most minutes between checkpoints, in the middle of decoding too; 0 is off.",
+        minimum=0,
+    )
+    keep_checkpoints: int = option(2, "How many of the latest steps' checkpoints stay.", minimum=1)
+    keep_every: int = option(0, "Also save and keep every this many updates; 0 is off.", minimum=0)
+    keep_weights: bool = option(
+        False,
+        "If the model, system, data or seed has changed, keep the checkpoint's weights and "
+        "restart its open tasks, rather than refuse.",
+    )
+
+
+class Damaged(MarsjaxError):
+    """A checkpoint that does not read back as it was written."""
+
+
+class Place(NamedTuple):
+    step: int
+    moment: int
 
 
 class Checkpoints:
-    def __init__(self, path: epath.Path, keep: int) -> None:
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=keep, enable_async_checkpointing=False, cleanup_tmp_directories=True
-        )
-        self._path = path
-        self._manager = ocp.CheckpointManager(path, options=options)
+    """Every host writes and reads its own shards of the state. Process 0 does all the rest."""
 
-    def latest_step(self) -> int | None:
-        return self._manager.latest_step()
+    def __init__(self, path: epath.Path, config: CheckpointConfig) -> None:
+        self.path = path
+        self._config = config
+        # A failure to make the folder in the background would be noticed only at the time-out.
+        options = ocp.AsyncOptions(_WRITE_SECONDS, create_directories_asynchronously=False)
+        self._orbax = ocp.AsyncCheckpointer(ocp.StandardCheckpointHandler(), async_options=options)
+        self._writer = concurrent.futures.ThreadPoolExecutor(1, "marsjax-checkpoint")
+        self._writing: concurrent.futures.Future[None] | None = None
 
-    def save(self, step: int, state: TrainState, host: dict[str, Any]) -> None:
-        items = ocp.args.Composite(
-            state=ocp.args.StandardSave(state._asdict()),
-            host=ocp.args.JsonSave({"format_version": FORMAT_VERSION, **host}),
-        )
-        try:
-            self._manager.save(step, args=items, force=True)
-        except (OSError, ValueError) as error:  # TensorStore reports I/O as ValueError
-            raise MarsjaxError(
-                f"cannot write {self._path / str(step)}: {first_line(error)}"
-            ) from error
+    def steps(self) -> list[int]:
+        """Whole or not, the latest first."""
+        names = [path.name for path in self.path.iterdir()] if self.path.exists() else []
+        return sorted((int(name) for name in names if re.fullmatch("[0-9]+", name)), reverse=True)
 
-    def restore(self, step: int, like: TrainState) -> tuple[TrainState, dict[str, Any]]:
-        """Into the shapes and shardings of `like`, whatever mesh saved it; every leaf must match.
+    def places(self, step: int) -> list[Place]:
+        """The latest first."""
+        paths = (self.path / str(step)).glob("host-*.zip")
+        numbers = (re.fullmatch(r"host-([0-9]+)\.zip", path.name) for path in paths)
+        return sorted((Place(step, int(number[1])) for number in numbers if number), reverse=True)
 
-        `like` is deleted first, since the devices need not have room for two states.
-        """
-        host = {}
-        if jax.process_index() == 0:  # it may be gigabytes, and no other host needs it
-            host = self._read_host(step)
-            require(
-                host.get("format_version") == FORMAT_VERSION,
-                f"{self._path / str(step)} has format {host.get('format_version')}, "
-                f"and this marsjax reads format {FORMAT_VERSION}; upgrade it",
-            )
-        target = jax.tree.map(ocp.utils.to_shape_dtype_struct, like._asdict())
-        jax.tree.map(lambda array: array.delete(), like)
-        with self._reading(step):
-            items = ocp.args.Composite(state=ocp.args.StandardRestore(target))
-            return TrainState(**self._manager.restore(step, args=items)["state"]), host
+    def save_state(self, step: int, state: TrainState) -> Checksums:
+        """Returns once the arrays are in the host's memory, and writes them in the background."""
+        self.wait()
+        with self._writing_step(step):
+            items = ocp.args.StandardSave(state._asdict())
+            self._orbax.save(self.path / str(step) / "state", args=items, force=True)
+        self._writing = self._writer.submit(self._finish_state, step)
+        return _checksums(state)
+
+    def save_moment(self, place: Place, host: dict[str, Any]) -> None:
+        """In the background, after its state. Nothing in `host` may change meanwhile."""
+        self._writing = self._writer.submit(self._commit, self._writing, place, host)
+
+    @property
+    def busy(self) -> bool:
+        """Whether a save is under way. If one has failed, this raises its error."""
+        if self._writing and self._writing.done():
+            self.wait()
+        return self._writing is not None
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
 
     def close(self) -> None:
-        self._manager.close()
+        with self._writer:
+            self.wait()
 
-    def _read_host(self, step: int) -> dict[str, Any]:
-        with self._reading(step):  # not through the manager, which would wait for every host
-            return ocp.JsonCheckpointHandler().restore(self._path / str(step) / "host")  # type: ignore[return-value]
+    def read_moment(self, place: Place) -> dict[str, Any]:
+        path = self._file(place)
+        with _reading(path), path.open("rb") as file:
+            host = dict(read_snapshot(file))
+        require(
+            host.get("format_version") == FORMAT_VERSION,
+            f"{path} has format {host.get('format_version')}, "
+            f"and this marsjax reads format {FORMAT_VERSION}; upgrade it",
+        )
+        return host
+
+    def read_state(self, step: int, like: TrainState) -> TrainState:
+        """Into the shapes and shardings of `like`, whatever mesh saved it, leaf for leaf."""
+        path = self.path / str(step) / "state"
+        with _reading(path):  # by the handler: a checkpointer would wait for a host that failed
+            items = ocp.args.StandardRestore(like._asdict())
+            return TrainState(**ocp.StandardCheckpointHandler().restore(path, args=items))
+
+    def set_aside(self, place: Place) -> None:
+        """So that it is never resumed from, once the run has taken another path."""
+        with storage.writing(path := self._file(place)):
+            path.replace(path.with_suffix(".damaged"))
+
+    def _file(self, place: Place) -> epath.Path:
+        return self.path / str(place.step) / f"host-{place.moment}.zip"
+
+    def _finish_state(self, step: int) -> None:
+        with self._writing_step(step):
+            self._orbax.wait_until_finished()
+
+    def _commit(
+        self, state: concurrent.futures.Future[None] | None, place: Place, host: dict[str, Any]
+    ) -> None:
+        if state:
+            state.result()
+        with self._writing_step(place.step), storage.replacing(self._file(place)) as file:
+            write_snapshot(file, {"format_version": FORMAT_VERSION, **host})
+        with storage.writing(self.path):
+            self._prune(place.step)
+
+    def _prune(self, latest: int) -> None:
+        config = self._config
+        places = {step: self.places(step) for step in self.steps() if step <= latest}
+        whole = [step for step in places if places[step]]
+        kept = whole[: config.keep_checkpoints]
+        kept += [step for step in whole if config.keep_every and step % config.keep_every == 0]
+        for step, moments in places.items():
+            for place in moments[_MOMENTS_KEPT if step in kept else 0 :]:
+                self._file(place).unlink()  # first, so that a half-removed step is never whole
+            if step not in kept:
+                (self.path / str(step)).rmtree()
 
     @contextlib.contextmanager
-    def _reading(self, step: int) -> Iterator[None]:
+    def _writing_step(self, step: int) -> Iterator[None]:
         try:
-            yield
-        except Exception as error:  # Orbax wraps TensorStore's errors in bare Exceptions
-            raise MarsjaxError(
-                f"cannot restore {self._path / str(step)}: {first_line(error)}"
-            ) from error
+            with storage.writing(self.path / str(step)):
+                yield
+        except MarsjaxError as error:
+            with contextlib.suppress(Exception):
+                if jax.process_index() == 0 and not self.places(step):
+                    (self.path / str(step)).rmtree()  # a full disk needs the room back
+            raise MarsjaxError(f"{error}; earlier checkpoints are as they were") from error
+
+
+def shapes_of(state: TrainState) -> dict[str, list[int]]:
+    return {name: list(array.shape) for name, array in _named(state).items()}
+
+
+def _checksums(state: TrainState) -> Checksums:
+    sums, shapes = jax.device_get(_sum_bits(_named(state))), shapes_of(state)
+    return {name: {"shape": shapes[name], "sum": int(sums[name])} for name in shapes}
+
+
+def matches(state: TrainState, checksums: Checksums) -> bool:
+    """TensorStore checks its indexes, but not the arrays themselves."""
+    return _checksums(state) == checksums
+
+
+@jax.jit
+def _sum_bits(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    """Integers wrap without rounding, so every mesh gives the same sums."""
+    return {k: jax.lax.bitcast_convert_type(x, jnp.uint32).sum() for k, x in arrays.items()}
+
+
+def _named(state: TrainState) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(state)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+
+
+@contextlib.contextmanager
+def _reading(path: epath.Path) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, PermissionError, jax.errors.JaxRuntimeError) as error:  # no fault of its
+        raise MarsjaxError(f"cannot restore {path}: {first_line(error)}") from error
+    except Exception as error:  # Orbax wraps TensorStore's errors in bare Exceptions
+        raise Damaged(f"{path} is damaged ({first_line(error):.200})") from error

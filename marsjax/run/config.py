@@ -9,6 +9,7 @@ from marsjax.learner.config import LearnerConfig, OptimizerConfig
 from marsjax.options import Options, option
 from marsjax.rollout.pipeline import PipelineConfig
 from marsjax.rollout.system import System, roles_of
+from marsjax.run.checkpoints import CheckpointConfig
 from marsjax.run.hosts import HostConfig
 from marsjax.sampler.config import SamplerConfig
 
@@ -27,10 +28,9 @@ class RunConfig(Options):
         "For compute; auto is float32 on a CPU and bfloat16 elsewhere. Weights stay float32.",
         choices=("auto", "float32", "bfloat16"),
     )
-    checkpoint_every: int = option(
-        50, "Updates between checkpoints; 0 saves the last only.", minimum=0
+    compilation_cache: str = option(
+        "", "A folder or bucket for compiled programs, or none; by default under ~/.cache/marsjax."
     )
-    keep_checkpoints: int = option(2, "How many of the latest checkpoints are kept.", minimum=1)
     max_nonfinite_updates: int = option(3, "Stop after this many in a row.", minimum=1)
 
 
@@ -57,6 +57,7 @@ class TrainConfig:
     learner: LearnerConfig
     optimizer: OptimizerConfig
     evaluation: EvalConfig
+    checkpoints: CheckpointConfig
     hosts: HostConfig
 
     def __post_init__(self) -> None:

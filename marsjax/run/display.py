@@ -1,5 +1,6 @@
 """The lines that a run prints."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,22 @@ _TROUBLE = ("nonfinite_steps", "outages", "prompts_too_long", "abandoned_tasks")
 def say(line: str) -> None:
     with tqdm.external_write_mode():
         print(line, flush=True)
+
+
+def warn(line: str) -> None:
+    with tqdm.external_write_mode():
+        print("warning:", line, file=sys.stderr, flush=True)
+
+
+def resume_line(step: int, snapshot: Mapping[str, Any]) -> str:
+    tasks = snapshot["open_tasks"].values()
+    pending = [entry["result"] for task in tasks for entry in task["pending"]]
+    replies = [reply for result in pending if isinstance(result, list) for reply in result]
+    partial = [len(reply.tokens) for reply in replies if reply.tokens and not reply.finish]
+    return (
+        f"resuming at step {step}, with {len(tasks)} open tasks, {len(snapshot['queue'])} queued "
+        f"groups and {len(partial)} partial replies of {sum(partial)} tokens in all"
+    )
 
 
 def update_line(row: Mapping[str, Any], steps: int, roles: Sequence[str]) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 from etils import epath
 
 from marsjax import mesh as meshes
@@ -11,8 +12,9 @@ from marsjax.learner.learner import Learner
 from marsjax.models.decoder import weight_shardings
 from marsjax.models.source import Model
 from marsjax.records import Sample
+from marsjax.rollout.driver import Pause, no_pause
 from marsjax.run.blueprint import Blueprint
-from marsjax.run.checkpoints import Checkpoints
+from marsjax.run.checkpoints import Checkpoints, Checksums, Damaged, matches
 from marsjax.run.config import TrainConfig
 from marsjax.run.hosts import Hosts
 from marsjax.sampler.device import SamplerDevice
@@ -28,7 +30,8 @@ class Engine:
         folder: epath.Path,
         hosts: Hosts,
     ) -> None:
-        self.checkpoints = Checkpoints(folder / "checkpoints", config.run.keep_checkpoints)
+        self.checkpoints = Checkpoints(folder / "checkpoints", config.checkpoints)
+        self._hosts = hosts
         shardings = weight_shardings(model.config, blueprint.learner.mesh, meshes.LEARNER_LAYOUT)
         self.learning = LearnerDevice(blueprint.learner, model.files.load(shardings))
         self.sampling = SamplerDevice(blueprint.sampler)
@@ -36,8 +39,7 @@ class Engine:
         # These are all the calls that touch a device.
         hosts.mirror(self.sampling, "prefill", "copy_pages", "decode")
         hosts.mirror(self.learning, "score", "add_gradient", "take_step")
-        hosts.mirror(self, "refresh_sampler", "free_sampler", "restore")
-        hosts.mirror(self, "save", sent=1)
+        hosts.mirror(self, "refresh_sampler", "free_sampler", "save_state", "restore_state")
 
     def sampler(self, detokenize: Callable[[list[int]], str], version: int) -> Sampler:
         return Sampler(self.sampling, detokenize, version)
@@ -50,17 +52,39 @@ class Engine:
         self.sampling.unload()
 
     def update(
-        self, groups: Sequence[Sequence[Sample]], flat: Mapping[str, int], version: int, rate: float
+        self,
+        groups: Sequence[Sequence[Sample]],
+        flat: Mapping[str, int],
+        version: int,
+        rate: float,
+        pause: Pause = no_pause,
     ) -> dict[str, Any]:
         self.free_sampler()
-        metrics = self._learner.update(groups, version, rate, flat)
+        metrics = self._learner.update(groups, version, rate, flat, pause)
         self.refresh_sampler()
         return metrics
 
-    def save(self, step: int, host_state: dict[str, Any] | None = None) -> None:
-        """Only process 0 has, or writes, a `host_state`."""
-        self.checkpoints.save(step, self.learning.state, host_state or {})
+    def save_state(self, step: int) -> Checksums:
+        return self.checkpoints.save_state(step, self.learning.state)
 
-    def restore(self, step: int) -> dict[str, Any]:
-        self.learning.state, host_state = self.checkpoints.restore(step, self.learning.state)
-        return host_state
+    def restore_state(self, step: int, checksums: Checksums) -> str | None:
+        """Says what is damaged, if any host finds anything; there is then no state to use."""
+        old, problem = self.learning.state, None
+        self.learning.state = like = jax.tree.map(_abstract, old)
+        for array in jax.tree.leaves(old):  # the devices need not have room for two states
+            if isinstance(array, jax.Array):
+                array.delete()
+        path = self.checkpoints.path / str(step) / "state"
+        try:
+            self.learning.state = self.checkpoints.read_state(step, like)
+        except Damaged as error:
+            problem = str(error)
+        if self._hosts.any(problem is not None):
+            return problem or f"{path} is damaged (another host cannot read its part)"
+        if not matches(self.learning.state, checksums):
+            return f"{path} is damaged (its arrays are not those that were saved)"
+        return None
+
+
+def _abstract(array: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)

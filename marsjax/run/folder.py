@@ -9,27 +9,45 @@ from typing import Any
 
 from etils import epath
 
+from marsjax import storage
 from marsjax.errors import MarsjaxError, first_line, require
-from marsjax.storage import is_remote
+from marsjax.run.claim import Claim
 
 FORMAT_VERSION = 1
 _MANIFEST = "run.json"
 _LOGS = ("metrics.jsonl", "eval.jsonl")
+KEEP_WEIGHTS = "pass --keep_weights to keep its weights and restart its open tasks"
 
 
 class RunFolder:
-    def __init__(self, path: str, identity: Mapping[str, Any]) -> None:
-        """Opens a folder, and refuses another run's. `identity` is what a resumed run must keep."""
+    def __init__(self, path: str, identity: Mapping[str, Any], may_change: bool = False) -> None:
+        """Claims a folder, and refuses another run's. `identity` is what a resumed run keeps."""
         self.path = epath.Path(
-            path if is_remote(path) else os.path.abspath(os.path.expanduser(path))
+            path if storage.is_remote(path) else os.path.abspath(os.path.expanduser(path))
         )
-        self._manifest: dict[str, Any] = {
-            "format_version": FORMAT_VERSION,
-            "identity": dict(identity),
-        }
-        self._logs = {name: self._read(name) for name in _LOGS}
-        self._check()
-        self._write_rows(_MANIFEST, [self._manifest])
+        self.identity = dict(identity)
+        self._may_change = may_change
+        self._claim = Claim(self.path)
+        try:
+            self._logs = {name: self._read(name) for name in _LOGS}
+            self._check()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._claim.close()
+
+    def check_claim(self) -> None:
+        self._claim.check()
+
+    def require_same_run(self, identity: Mapping[str, Any]) -> None:
+        changed = [f"--{name}" for name in identity if self.identity.get(name) != identity[name]]
+        require(
+            self._may_change or not changed,
+            f"{self.path} holds a run with a different {' and '.join(changed)}; choose another "
+            f"--run_dir, or {KEEP_WEIGHTS}",
+        )
 
     def _check(self) -> None:
         if not (saved := self._read(_MANIFEST)):
@@ -44,29 +62,39 @@ class RunFolder:
             f"{self.path} has format {saved[0].get('format_version')}, "
             f"and this marsjax reads format {FORMAT_VERSION}; upgrade it",
         )
-        for name, value in saved[0]["identity"].items() if any(self._logs.values()) else ():
-            require(
-                self._manifest["identity"].get(name) == value,
-                f"{self.path} holds a run with a different --{name}; choose another --run_dir",
-            )
+        if any(self._logs.values()):
+            self.require_same_run(saved[0].get("identity", {}))
 
     def begin(self, flags: Mapping[str, str], step: int) -> epath.Path | None:
         """Starts or resumes at `step`. Sets aside what was logged after it, and says where."""
-        aside = None
-        if any(row["step"] > step for rows in self._logs.values() for row in rows):
-            names = (f"superseded/{number}" for number in itertools.count(1))
-            aside = next(name for name in names if not (self.path / name).exists())
-            for name in ("flags.txt", *_LOGS):
-                if (self.path / name).exists():
-                    self._write(f"{aside}/{name}", (self.path / name).read_text())
-            for path in list((self.path / "rollouts").glob("step_*.jsonl")):
-                if int(path.stem.removeprefix("step_")) > step:
-                    path.replace(self.path / aside / path.name)
+        manifest = {"format_version": FORMAT_VERSION, "identity": self.identity}
+        self._write_rows(_MANIFEST, [manifest])
+        with storage.writing(self.path):
+            for draft in [*self.path.glob(".*.partial"), *self.path.glob("rollouts/.*.partial")]:
+                draft.unlink(missing_ok=True)  # of a run that was killed
+            aside = self._set_aside(step)
         self._write("flags.txt", "".join(f"--{name}={text}\n" for name, text in flags.items()))
         for name, rows in self._logs.items():
             rows[:] = [row for row in rows if row["step"] <= step]
             self._write_rows(name, rows)
-        return None if aside is None else self.path / aside
+        return aside
+
+    def _set_aside(self, step: int) -> epath.Path | None:
+        later = [
+            path
+            for path in (self.path / "rollouts").glob("step_*.jsonl")
+            if (number := path.stem.removeprefix("step_")).isdecimal() and int(number) > step
+        ]
+        if not (later or any(row["step"] > step for rows in self._logs.values() for row in rows)):
+            return None
+        folders = (self.path / f"superseded/{number}" for number in itertools.count(1))
+        aside = next(folder for folder in folders if not folder.exists())
+        for name in ("flags.txt", *_LOGS):
+            if (self.path / name).exists():
+                storage.write_text(aside / name, (self.path / name).read_text())
+        for path in later:
+            path.replace(aside / path.name)
+        return aside
 
     def rows(self, log: str) -> list[dict[str, Any]]:
         return self._logs[log]
@@ -93,13 +121,5 @@ class RunFolder:
         self._write(name, "".join(json.dumps(row) + "\n" for row in rows))
 
     def _write(self, name: str, text: str) -> None:
-        path = self.path / name
-        # A bucket replaces an object atomically; a disk needs a rename for that.
-        draft = path if is_remote(path) else path.with_name(f".{path.name}.partial")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(text)
-            if draft != path:
-                draft.replace(path)
-        except OSError as error:
-            raise MarsjaxError(f"cannot write {path}: {error.strerror or error}") from error
+        self._claim.check()
+        storage.write_text(self.path / name, text)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 import pickle
 import re
@@ -18,13 +19,15 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from marsjax import environment
-from marsjax.errors import MarsjaxError, first_line, require
+from marsjax.errors import MarsjaxError, Stopped, first_line, require
 from marsjax.options import Options, option
+from marsjax.run.stopping import SIGNALS
 
 _HEARTBEAT_SECONDS = 100
 # Two fixed sizes, so that a broadcast compiles twice: one for most commands, one for the rest.
 _FIRST_BYTES, _LATER_BYTES = 2**16, 2**22
-_START, _STOP = "start", "stop"
+_START, _POLL, _STOP = "start", "poll", "stop"
+_POLL_SECONDS = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +53,8 @@ class Hosts:
         """False once a call has failed, since the others may be anywhere in it."""
         self._stall_seconds = stall_seconds
         self._calls: dict[str, Callable[..., Any]] = {}
-        self._progress = time.monotonic()
+        self._progress = self._exchanged = time.monotonic()
+        self._signal = 0
         self._done = threading.Event()
         if self.count > 1:
             threading.Thread(target=self._watch, name="marsjax-stall", daemon=True).start()
@@ -59,42 +63,71 @@ class Hosts:
         """Gives every process process 0's `message`."""
         return self._exchange(_START, message)[1] if self.count > 1 else message
 
-    def mirror(self, target: Any, *methods: str, sent: int | None = None) -> None:
-        """From now on all hosts repeat process 0's calls, with their first `sent` arguments."""
+    def mirror(self, target: Any, *methods: str) -> None:
+        """From now on all hosts repeat process 0's calls."""
         for method in methods if self.count > 1 else ():
             name = f"{type(target).__name__}.{method}"
             self._calls[name] = getattr(target, method)
             if self.index == 0:
-                setattr(target, method, functools.partial(self._lead, name, sent))
+                setattr(target, method, functools.partial(self._lead, name))
 
-    def follow(self) -> None:
+    def follow(self, between: Callable[[], object]) -> None:
         """Until process 0 stops."""
         while (message := self._exchange())[0] != _STOP:
-            with self._together():
-                self._calls[message[0]](*message[1])
+            between()
+            if message[0] != _POLL:
+                self._call(*message)
+
+    def any(self, value: bool) -> bool:
+        """Within a mirrored call: whether `value` is true on any host."""
+        return bool(multihost_utils.process_allgather(np.array(value)).any())
+
+    def request_stop(self, signal: int) -> None:
+        self._signal = signal
+
+    def stop_signal(self) -> int:
+        """On process 0: a signal that any host has had, or 0. It travels with the commands."""
+        if self.count > 1 and time.monotonic() - self._exchanged > _POLL_SECONDS:
+            self._exchange(_POLL)
+        return self._signal
 
     def stop(self, error: BaseException | None) -> None:
-        self._exchange(_STOP, error and first_line(error))
+        signal = error.signal if isinstance(error, Stopped) else 0
+        self._exchange(_STOP, (signal, error and first_line(error)))
         self._done.set()
 
-    def _lead(self, name: str, sent: int | None, *args: Any) -> Any:
-        self._exchange(name, args[:sent])
+    def _lead(self, name: str, *args: Any) -> Any:
+        self._exchange(name, args)
+        return self._call(name, args)
+
+    def _call(self, name: str, args: tuple[Any, ...]) -> Any:
         with self._together():
-            return self._calls[name](*args)
+            result = self._calls[name](*args)
+        self._progress = time.monotonic()
+        return result
 
     def _exchange(self, name: str = "", content: Any = None) -> tuple[str, Any]:
         with self._together():
-            name, content = pickle.loads(_broadcast(pickle.dumps((name, content))))
+            message = b"" if self.index else pickle.dumps((name, content))
+            message, signal = _broadcast(message, self._signal)
+        name, content = pickle.loads(message)
+        if signal:
+            self._signal = signal
+        self._exchanged = time.monotonic()
+        if name != _POLL:  # a tool that never returns is a stall too
+            self._progress = self._exchanged
         if name == _STOP and self.index:
             self._done.set()
-            require(content is None, f"process 0 stopped: {content}")
+            if content[0]:
+                raise Stopped(*content)
+            require(content[1] is None, f"process 0 stopped: {content[1]}")
         return name, content
 
     @contextlib.contextmanager
     def _together(self) -> Iterator[None]:
         self.in_step = False
         yield
-        self.in_step, self._progress = True, time.monotonic()
+        self.in_step = True
 
     def _watch(self) -> None:
         # JAX's heartbeat comes from a thread of its own, and so goes on in a host that hangs.
@@ -163,7 +196,7 @@ def _initialize(config: HostConfig) -> None:
             "process_id": config.process_index,
             "cluster_detection_method": "deactivate",
         }
-    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    jax.config.update("jax_enable_preemption_service", False)  # it would take our SIGTERM
     try:
         heartbeat = min(_HEARTBEAT_SECONDS, config.stall_seconds)
         jax.distributed.initialize(heartbeat_timeout_seconds=heartbeat, **settings)
@@ -173,15 +206,19 @@ def _initialize(config: HostConfig) -> None:
         ) from error
 
 
-def _broadcast(data: bytes) -> bytes:
-    """Process 0's `data`, on every process."""
-    framed = len(data).to_bytes(8) + data
+def _broadcast(data: bytes, signal: int) -> tuple[bytes, int]:
+    """Process 0's `data`, where the others give none, and the highest `signal` of them all."""
+    # JAX broadcasts by a sum, so with every host a source, the others can add a vote to it.
+    votes = np.array([signal == number for number in SIGNALS], np.uint32).tobytes()
+    header = len(votes) + 8
+    framed = votes + len(data).to_bytes(8) + data
 
     def piece(start: int, size: int) -> bytes:
         words = np.frombuffer(framed[start : start + size].ljust(size, b"\0"), np.uint32)
-        return multihost_utils.broadcast_one_to_all(words).tobytes()
+        return multihost_utils.broadcast_one_to_all(words, is_source=True).tobytes()
 
     first = piece(0, _FIRST_BYTES)
-    end = 8 + int.from_bytes(first[:8])
+    end = header + int.from_bytes(first[len(votes) : header])
     later = (piece(start, _LATER_BYTES) for start in range(_FIRST_BYTES, end, _LATER_BYTES))
-    return b"".join([first, *later])[8:end]
+    voted = itertools.compress(SIGNALS, np.frombuffer(first[: len(votes)], np.uint32))
+    return b"".join([first, *later])[header:end], max(voted, default=0)

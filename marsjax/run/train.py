@@ -7,7 +7,7 @@ import hashlib
 import json
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,26 +17,30 @@ from tqdm import tqdm
 
 from marsjax.data.order import TaskOrder
 from marsjax.data.tasks import load_tasks
-from marsjax.errors import require
+from marsjax.errors import Changed, MarsjaxError, require
 from marsjax.models.source import Model, open_model
 from marsjax.rollout.chat import Chat
 from marsjax.rollout.context import Stage
-from marsjax.rollout.driver import Driver
+from marsjax.rollout.driver import Driver, Pause, no_pause
 from marsjax.rollout.evaluation import evaluate
-from marsjax.rollout.ledger import Finished
 from marsjax.rollout.pipeline import Pipeline
 from marsjax.rollout.system import System
 from marsjax.run import display
 from marsjax.run.blueprint import Blueprint
+from marsjax.run.compilation import keep_compilations
 from marsjax.run.config import RunConfig, TrainConfig
 from marsjax.run.engine import Engine
 from marsjax.run.flags import Flags
-from marsjax.run.folder import RunFolder
+from marsjax.run.folder import KEEP_WEIGHTS, RunFolder
 from marsjax.run.hosts import HostConfig, Hosts, join
+from marsjax.run.keeper import Keeper
+from marsjax.run.stopping import stop_requests
 from marsjax.sampler.sampler import Sampler
 
 _OF_THE_HOSTS = {field.name for field in dataclasses.fields(HostConfig)}
-_FREE_TO_CHANGE = re.compile(r"steps|mesh|patience|checkpoint_every|keep_checkpoints|eval_.*")
+_FREE_TO_CHANGE = re.compile(
+    r"steps|mesh|patience|compilation_cache|checkpoint_.*|keep_(checkpoints|every|weights)|eval_.*"
+)
 
 
 def train_flags(arguments: Sequence[str]) -> Flags:
@@ -48,8 +52,9 @@ def main(arguments: Sequence[str]) -> None:
     if flags.wants_help:
         print(flags.help())
         return
-    logging.set_verbosity(logging.ERROR)  # Orbax narrates every save
+    logging.set_verbosity(logging.FATAL)  # Orbax narrates every save, and repeats what it raises
     config = TrainConfig(**flags.build())
+    keep_compilations(config.run.compilation_cache)
     with join(config.hosts) as hosts:
         if hosts.index == 0:
             Training(flags, jax.devices(), hosts).run()
@@ -65,12 +70,13 @@ def _follow(config: TrainConfig, settings: dict[str, str], hosts: Hosts) -> None
     differing = sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name))
     require(not differing, f"this host differs from process 0 in {', '.join(differing)}")
     require(
-        (epath.Path(folder) / "run.json").exists(),
+        (epath.Path(folder) / "claim.json").exists(),
         f"this host cannot see {folder}; on many hosts --run_dir must be a bucket or a shared disk",
     )
     engine = Engine(config, model, blueprint, epath.Path(folder), hosts)
-    with contextlib.closing(engine.checkpoints):
-        hosts.follow()
+    with stop_requests(hosts.request_stop):
+        hosts.follow(between=lambda: engine.checkpoints.busy)  # which raises a failed write
+    engine.checkpoints.close()
 
 
 class Training:
@@ -95,81 +101,100 @@ class Training:
         blueprint = Blueprint.of(config, model, devices)
         identity = {
             "system": run.system.rpartition(":")[2],
-            "model": model.files.digest(),
+            "model": model.digest,
             "train_data": self._order.digest(),
             "seed": run.seed,
         }
-        self.folder = RunFolder(self._flags["run_dir"], identity)
-        display.say(f"{self.folder.path}: {blueprint.describe()}")
-        self._hosts.start((str(self.folder.path), _agreement(_settings(flags), model, blueprint)))
-        self.engine = Engine(config, model, blueprint, self.folder.path, self._hosts)
-        self._checkpoints = self.engine.checkpoints
+        with contextlib.ExitStack() as stack:
+            self.folder = RunFolder(
+                self._flags["run_dir"], identity, config.checkpoints.keep_weights
+            )
+            stack.callback(self.folder.close)
+            display.say(f"{self.folder.path}: {blueprint.describe()}")
+            agreement = _agreement(_settings(flags), model, blueprint)
+            self._hosts.start((str(self.folder.path), agreement))
+            self.engine = Engine(config, model, blueprint, self.folder.path, self._hosts)
+            stack.callback(self.engine.checkpoints.close)
+            self._keeper = Keeper(config.checkpoints, self.engine, self._hosts, self.folder)
+            self._open = stack.pop_all()
+
+    def close(self) -> None:
+        """Waits for the last save, and frees the folder. `run` does it by itself."""
+        self._open.close()
 
     def run(self) -> None:
-        config, engine, run = self.config, self.engine, self.config.run
-        step = self._checkpoints.latest_step() or 0
-        sampler = engine.sampler(self._stage.chat.decode, version=step)
-        pipeline = Pipeline(
-            config.pipeline, config.system, self._order.task_at, sampler, self._stage
-        )
-        with contextlib.closing(self._checkpoints), contextlib.closing(pipeline):
-            self._resume(step, pipeline)
-            engine.refresh_sampler()
+        keeper, steps, saving = self._keeper, self.config.run.steps, self.config.checkpoints
+        with stop_requests(self._hosts.request_stop), self._open, keeper.saving_on_error():
+            step, sampler, pipeline = self._resume()
             while True:
-                with self._checkpoint(step, pipeline):
-                    self._stop_if_diverged()
-                    self._evaluate_if_due(step)
-                    if step >= run.steps:
-                        return
-                    batch, row = self._play(pipeline, sampler)
-                self._update(step, batch, row)
+                keeper.pause()
+                self._stop_if_diverged()
+                self._evaluate_if_due(step)
+                if step >= steps:
+                    return
+                seconds = self._play(pipeline)
+                keeper.hold(step, pipeline.snapshot())  # a stop in the update keeps its groups
+                self._update(step, pipeline, seconds)
                 step += 1
                 sampler.restart(version=step)
+                keeper.hold(step, pipeline.snapshot())
+                if step == steps or _every(step, saving.checkpoint_every, saving.keep_every):
+                    keeper.save()
 
     def load_latest_weights(self) -> int:
-        """For `score` without `run`. Gives their step, and writes nothing."""
-        if step := self._checkpoints.latest_step() or 0:
-            self.engine.restore(step)
+        """For `score` without `run`. Gives their step."""
+        step, _ = self._keeper.restore()
         self.engine.refresh_sampler()
         return step
 
-    def _resume(self, step: int, pipeline: Pipeline) -> None:
-        self._first_step = step
-        if step:
-            pipeline.restore(self.engine.restore(step)["pipeline"])
-            display.say(f"resuming at step {step}")
+    def _resume(self) -> tuple[int, Sampler, Pipeline]:
+        config = self.config
+        step, saved = self._keeper.restore()
+        sampler = self.engine.sampler(self._stage.chat.decode, version=step)
+        pipeline = Pipeline(
+            config.pipeline, config.system, self._order.task_at, sampler, self._stage
+        )
+        self._open.callback(pipeline.close)
+        if saved is None:
+            self._keeper.hold(step, pipeline.snapshot())
+        elif step < config.run.steps:
+            self._take_up(step, saved, pipeline)
         if aside := self.folder.begin(self._flags, step):
             display.say(
                 f"no checkpoint holds the updates after step {step}; their logs are in {aside}"
             )
+        self._first_step = step
+        self.engine.refresh_sampler()
+        return step, sampler, pipeline
 
-    @contextlib.contextmanager
-    def _checkpoint(self, step: int, pipeline: Pipeline) -> Iterator[None]:
-        """Saves this moment now if a save is due, and otherwise if what follows it fails."""
-        run, host = self.config.run, {"pipeline": pipeline.snapshot()}
-
-        def save() -> None:
-            if step > (self._checkpoints.latest_step() or 0) and self._hosts.in_step:
-                self.engine.save(step, host)
-
-        if step == run.steps or _every(run.checkpoint_every, step):
-            save()
+    def _take_up(self, step: int, saved: dict[str, Any], pipeline: Pipeline) -> None:
         try:
-            yield
-        except BaseException:
-            save()
-            raise
+            if saved["identity"] != self.folder.identity:
+                raise Changed("the model, system, data or seed has changed")
+            pipeline.restore(saved["pipeline"])
+            display.say(display.resume_line(step, saved["pipeline"]))
+        except Changed as change:
+            if not self.config.checkpoints.keep_weights:
+                raise MarsjaxError(f"{change}; undo that, or {KEEP_WEIGHTS}") from change
+            pipeline.restart(saved["pipeline"])
+            self._keeper.hold(step, pipeline.snapshot())
+            display.say(f"resuming at step {step}, with its open tasks afresh: {change}")
 
-    def _play(self, pipeline: Pipeline, sampler: Sampler) -> tuple[list[Finished], dict[str, Any]]:
-        settings, started, counts = self.config.pipeline, time.monotonic(), sampler.counts.copy()
+    def _play(self, pipeline: Pipeline) -> float:
+        settings, started = self.config.pipeline, time.monotonic()
         wanted = None if settings.synchronous else settings.groups_per_update
         with tqdm(total=wanted, desc="playing", unit="group", leave=False, disable=None) as bar:
-            batch, metrics = pipeline.next_batch(lambda ready: bar.update(ready - bar.n))
-        seconds = time.monotonic() - started
-        return batch, {**metrics, **sampler.counts - counts, "seconds/rollout": seconds}
 
-    def _update(self, step: int, batch: list[Finished], played: dict[str, Any]) -> None:
+            def pause() -> None:
+                bar.update(pipeline.ready - bar.n)
+                self._keeper.pause(pipeline.snapshot)
+
+            pipeline.play(pause)
+        return time.monotonic() - started
+
+    def _update(self, step: int, pipeline: Pipeline, rollout_seconds: float) -> None:
         config, started = self.config, time.monotonic()
+        batch, played = pipeline.take_batch()
         groups = [group.samples for group in batch if group.samples]
         flat = collections.Counter[str]()
         for group in batch:
@@ -177,9 +202,10 @@ class Training:
         rate = config.optimizer.rate_at(step, config.run.steps)
         row = {
             "step": step + 1,
-            **self.engine.update(groups, flat, step, rate),
+            **self.engine.update(groups, flat, step, rate, self._keeper.pause),
             "groups": len(groups),
             **played,
+            "seconds/rollout": rollout_seconds,
             "seconds/update": time.monotonic() - started,
         }
         self.folder.write_rollouts(step + 1, [group.record for group in batch])
@@ -189,17 +215,18 @@ class Training:
     def _evaluate_if_due(self, step: int) -> None:
         """Only between updates, when the cache is empty and so free for another sampler."""
         config, settings = self.config, self.config.evaluation
-        due = step == 0 or step >= config.run.steps or _every(settings.eval_every, step)
+        due = step == 0 or step >= config.run.steps or _every(step, settings.eval_every)
         label = {"step": step, "data": settings.eval_data, "settings": self._eval_settings}
         done = any(label.items() <= row.items() for row in self.folder.rows("eval.jsonl"))
         if done or not (due and self._held_out):
             return
         started = time.monotonic()
-        row = {**label, **self.score(config.system, step), "seconds": time.monotonic() - started}
+        scores = self.score(config.system, step, self._keeper.pause)
+        row = {**label, **scores, "seconds": time.monotonic() - started}
         self.folder.append("eval.jsonl", row)
         display.say(display.evaluation_line(row))
 
-    def score(self, system: System, step: int) -> dict[str, Any]:
+    def score(self, system: System, step: int, pause: Pause = no_pause) -> dict[str, Any]:
         """Evaluates `system` on the held-out tasks, under the sampler's present weights."""
         config, settings = self.config, self.config.evaluation
         sampling = {
@@ -211,7 +238,7 @@ class Training:
         sampler = self.engine.sampler(stage.chat.decode, step)
         driver = Driver(sampler, stage, config.pipeline.deterministic)
         slots = self.engine.sampling.setup.shapes.replicas * config.sampler.slots
-        return evaluate(system, self._held_out, driver, max_open_tasks=2 * slots)
+        return evaluate(system, self._held_out, driver, 2 * slots, pause)
 
     def _stop_if_diverged(self) -> None:
         limit = self.config.run.max_nonfinite_updates
@@ -232,11 +259,11 @@ def _settings(flags: Flags, changed_only: bool = False) -> dict[str, str]:
 def _agreement(settings: dict[str, str], model: Model, blueprint: Blueprint) -> dict[str, str]:
     """Hosts that differ in any of these would run different programs, or different weights."""
     flags = {f"--{name}": text for name, text in settings.items() if name != "model"}
-    return {**flags, "the model": model.files.digest(), "the layout": blueprint.describe()}
+    return {**flags, "the model": model.digest, "the layout": blueprint.describe()}
 
 
-def _every(period: int, step: int) -> bool:
-    return period > 0 and step % period == 0
+def _every(step: int, *periods: int) -> bool:
+    return any(period > 0 and step % period == 0 for period in periods)
 
 
 def _default_run_dir(flags: Flags) -> str:

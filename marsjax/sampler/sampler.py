@@ -4,7 +4,7 @@ import collections
 import copy
 from collections.abc import Callable
 
-from marsjax.records import Reply, Request, RequestKey, encode_routes
+from marsjax.records import Reply, Request, RequestKey
 from marsjax.sampler import commands
 from marsjax.sampler.device import SamplerDevice
 from marsjax.sampler.programs import Decoded
@@ -92,7 +92,7 @@ class Sampler:
             reply.tokens.append(token)
             reply.logprobs.append(float(decoded.logprobs[at][step]))
             if decoded.routes is not None:
-                reply.routes.append(encode_routes(decoded.routes[at][step]))
+                reply.routes.append(decoded.routes[at][step].tobytes())
             reply.versions.append(self.version)
             self.counts["decoded_tokens"] += 1
             if token in self._device.setup.end_tokens:

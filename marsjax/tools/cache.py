@@ -3,10 +3,11 @@
 import contextlib
 import hashlib
 import json
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from marsjax import storage
 
 
 class ResultCache:
@@ -21,9 +22,6 @@ class ResultCache:
         with contextlib.suppress(OSError, ValueError):
             return json.loads(path.read_bytes())
         value = compute()
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_name(f".{uuid.uuid4().hex}")
-            draft.write_text(json.dumps(value))
-            draft.replace(path)
+        with contextlib.suppress(OSError), storage.replacing(path) as file:
+            file.write(json.dumps(value).encode())
         return value

@@ -1,5 +1,5 @@
 import asyncio
-import json
+import io
 import threading
 import time
 
@@ -8,6 +8,7 @@ import pytest
 
 from marsjax import Group, MarsjaxError, Outage, PromptTooLong, Role
 from marsjax.rollout.driver import Driver
+from marsjax.rollout.snapshots import read_snapshot, write_snapshot
 from tests.support.scripted import TASK, Cut, ScriptedSampler, play, user
 
 ROLE = Role("solver")
@@ -151,9 +152,10 @@ def interrupted(ticks, calls):
     driver.admit(0, siblings(calls))
     for _ in range(ticks):
         groups += driver.tick().groups
-    saved = json.loads(json.dumps(driver.snapshot()))["0"]
+    file = io.BytesIO()
+    write_snapshot(file, driver.snapshot())
     driver.close()
-    return saved, groups, sampler
+    return read_snapshot(file)["0"], groups, sampler
 
 
 @pytest.mark.parametrize("ticks", range(0, 22, 2))
@@ -171,7 +173,29 @@ def test_a_journal_rebuilds_a_task_and_nothing_is_done_twice(ticks):
     assert output.results == {0: board}
     assert [g.turns[0].text for g in resumed_groups] == [g.turns[0].text for g in groups]
     assert sampler.counts + first_sampler.counts == unbroken.counts
-    assert len(calls) == 6 - sum(e["request"].startswith("call") for e in saved["journal"])
+    entries = saved["journal"] + saved["pending"]
+    assert len(calls) == 6 - sum(entry["request"].startswith("call") for entry in entries)
+
+
+def test_a_call_that_has_finished_and_is_not_yet_delivered_is_not_made_again():
+    calls = []
+
+    def tool():
+        calls.append(None)
+        return {"$array": [10**30, "\ud800"]}
+
+    def open_task(saved=None):
+        sampler = echo()
+        driver = Driver(sampler, sampler.stage, deterministic=False)
+        driver.admit(0, lambda ctx: ctx.call(tool), saved)
+        return driver
+
+    driver, file = open_task(), io.BytesIO()
+    while not (snapshot := driver.snapshot())["0"]["pending"]:
+        time.sleep(0.01)
+    write_snapshot(file, snapshot)
+    resumed = open_task(read_snapshot(file)["0"])
+    assert resumed.tick().results == {0: {"$array": [10**30, "\ud800"]}} and len(calls) == 1
 
 
 def test_a_request_that_differs_from_the_journal_is_named():

@@ -38,7 +38,8 @@ def batches(script, system, **config):
         sampler.stage,
     )
     while True:
-        yield *pipeline.next_batch(), sampler
+        pipeline.play()
+        yield *pipeline.take_batch(), sampler
         sampler.version += 1
 
 
@@ -161,4 +162,4 @@ def test_a_run_whose_prompts_are_all_too_long_stops_too(deterministic):
     sampler, system = ScriptedSampler(None), Single(solver=Role("solver", max_prompt_tokens=1))
     config = PipelineConfig(patience=32, deterministic=deterministic)
     with pytest.raises(MarsjaxError, match="prompts_too_long/solver 32"):
-        Pipeline(config, system, lambda serial: TASK, sampler, sampler.stage).next_batch()
+        Pipeline(config, system, lambda serial: TASK, sampler, sampler.stage).play()

@@ -1,10 +1,14 @@
 """A mixture of experts, from the sampler's routes to the learner's."""
 
+import dataclasses
+import io
+
 import jax
 import pytest
 
 from marsjax.models.tiny import write_tiny_model
-from marsjax.records import Request, Sample, decode_routes, encode_routes
+from marsjax.records import Request, route_array
+from marsjax.rollout.snapshots import read_snapshot, write_snapshot
 from marsjax.rollout.turns import Turn, to_sample
 from marsjax.run.train import Training, train_flags
 from tests.support.commands import read_rows
@@ -42,12 +46,14 @@ def test_the_learner_follows_the_recorded_routes_and_counts_its_disagreement(tra
         replies |= sampler.step()
     longest = max(replies[0, 0], key=lambda reply: len(reply.tokens))
     sample = to_sample(Turn("", "", request, longest, 0, (), None), 1, 1)
-    routes = decode_routes(sample.routes)
+    routes = route_array(sample.routes)
     assert routes.shape == (len(sample.sampled), 2 * 2) and len(routes) > 1
 
     def update(routes):
-        saved = sample.to_json() | {"routes": [encode_routes(row) for row in routes]}
-        return engine.update([[Sample.from_json(saved)]], {}, 0, rate=0)
+        routed = dataclasses.replace(sample, routes=tuple(map(bytes, routes)))
+        file = io.BytesIO()
+        write_snapshot(file, routed)
+        return engine.update([[read_snapshot(file)]], {}, 0, rate=0)
 
     same, moved = update(routes), routes.copy()
     moved[:, 2:] = moved[:, 2:] % 6 + 1  # in the last of two layers

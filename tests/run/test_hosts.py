@@ -2,10 +2,9 @@
 
 import contextlib
 import os
+import shutil
+import signal
 import socket
-import subprocess
-import sys
-import time
 
 import jax
 import pytest
@@ -14,14 +13,15 @@ from marsjax import MarsjaxError
 from marsjax.run.hosts import HostConfig, join
 from marsjax.run.train import Training, train_flags
 from tests.support import tiny_research
-from tests.support.commands import ROOT, read_rows
+from tests.support.commands import read_rows
 from tests.support.models import assert_trees_close
+from tests.support.processes import running
+from tests.support.runs import assert_no_group_lost_or_repeated, saved_steps, train
 
 SYSTEMS = {
     "svc": ["--flagfile=smoke", "--steps=2", "--mesh=fsdp=2,tensor=2"],
     "research": [
-        *tiny_research.FLAGS,
-        "--search_tool=tests.support.tiny_research:search",
+        *tiny_research.WITH_SEARCH,
         "--eval_data=facts_test",
         "--eval_tasks=3",
         "--steps=2",
@@ -39,21 +39,9 @@ def two_hosts(folder, flags, second=()):
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     with contextlib.ExitStack() as stack:
-        processes = []
-        for index in range(2):
-            own = f"--coordinator={address}", "--process_count=2", f"--process_index={index}"
-            command = [sys.executable, "-m", "tests.support.one_host", "2", *flags, *own]
-            process = subprocess.Popen(
-                [*command, f"--run_dir={folder}/run", *second * index],
-                stdout=stack.enter_context((folder / f"{index}.log").open("w")),
-                stderr=subprocess.STDOUT,
-                cwd=folder,
-                env={**os.environ, "PYTHONPATH": str(ROOT)},
-            )
-            stack.enter_context(process)
-            stack.callback(process.kill)
-            processes.append(process)
-        yield processes
+        both = [*flags, f"--coordinator={address}", "--process_count=2", f"--run_dir={folder}/run"]
+        own = [both, [*both, "--process_index=1", *second]]
+        yield [stack.enter_context(running(own[n], folder / f"{n}.log", devices=2)) for n in (0, 1)]
 
 
 def log(folder, index):
@@ -74,7 +62,7 @@ def test_two_processes_match_one(system, tmp_path, monkeypatch):
     for name in ("metrics.jsonl", "eval.jsonl"):
         rows = (read_rows(tmp_path / run / name) for run in ("run", "one"))
         for ours, theirs in zip(*rows, strict=True):
-            untimed = [key for key in theirs if "seconds" not in key]
+            untimed = [key for key in theirs if "second" not in key]
             assert [ours[key] for key in untimed] == pytest.approx(
                 [theirs[key] for key in untimed], abs=1e-5
             )
@@ -87,6 +75,26 @@ def test_two_processes_match_one(system, tmp_path, monkeypatch):
     assert restored.load_latest_weights() == 2
     states = (jax.device_get(run.engine.learning.state) for run in (restored, one))
     assert_trees_close(*states, 1e-3)
+    restored.close()
+
+
+@pytest.mark.slow
+def test_sigterm_to_either_host_saves_and_ends_both_and_one_host_goes_on(tmp_path):
+    flags, run_dir = [*SYSTEMS["svc"], STEADY, "--steps=9999", "--eval_data="], tmp_path / "run"
+    for victim in (1, 0):
+        with two_hosts(tmp_path, flags) as processes:
+            processes[0].wait_for(lambda: processes[0].output.count("| reward") >= 2)
+            os.kill(processes[victim].pid, signal.SIGTERM)
+            assert [p.wait(60) for p in processes] == [143] * 2, log(tmp_path, 0) + log(tmp_path, 1)
+        assert all("stopped by SIGTERM: saved at step" in p.output for p in processes)
+        if victim:  # the next start finds a later checkpoint that only process 1 cannot read
+            step = saved_steps(run_dir)[-1]
+            later = shutil.copytree(run_dir / f"checkpoints/{step}", run_dir / "checkpoints/999")
+            shutil.rmtree(later / "state/ocdbt.process_1")
+    assert "999/state is damaged" in log(tmp_path, 0)
+    assert f"resuming at step {step}," in log(tmp_path, 0)
+    train(run_dir, f"--steps={saved_steps(run_dir)[-1] + 2}", "--eval_data=")
+    assert_no_group_lost_or_repeated(run_dir)
 
 
 @pytest.mark.slow
@@ -95,14 +103,11 @@ def test_two_processes_match_one(system, tmp_path, monkeypatch):
 def test_losing_either_host_ends_the_other_with_an_error(fate, victim, tmp_path):
     flags = "--flagfile=smoke", "--steps=9999", "--eval_data="
     with two_hosts(tmp_path, [*flags, f"--stall_seconds={STALL_SECONDS}"]) as processes:
-        deadline = time.monotonic() + 200
-        while not (tmp_path / "run/flags.txt").exists():
-            assert time.monotonic() < deadline and processes[0].poll() is None, log(tmp_path, 0)
-            time.sleep(0.1)
+        processes[0].wait_for(lambda: "step    1/" in processes[0].output)
         if fate == "killed":
             processes[victim].kill()
         else:
-            (tmp_path / f"hang-{processes[victim].pid}").touch()
+            processes[victim].hang()
         assert processes[1 - victim].wait(STALL_SECONDS + 60) != 0
     if fate == "stalled":
         assert "a host has stalled" in log(tmp_path, 0) + log(tmp_path, 1)

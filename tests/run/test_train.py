@@ -1,7 +1,6 @@
 """Whole runs of the tiny model."""
 
 import contextlib
-import json
 import shutil
 
 import jax
@@ -9,27 +8,12 @@ import numpy as np
 import pytest
 
 from marsjax import MarsjaxError, cli
-from marsjax.rollout.pipeline import Pipeline
 from marsjax.run.train import Training, train_flags
 from tests.support.commands import read_rows, run_script
 from tests.support.models import assert_trees_close, load, mesh_of, tiny
+from tests.support.runs import logged_groups, state_of, train, untimed
 
 ROLES = ("solver", "verifier", "corrector")
-
-
-def train(run_dir, *flags, devices=1):
-    arguments = ["--flagfile=smoke", f"--run_dir={run_dir}", "--checkpoint_every=2", *flags]
-    training = Training(train_flags(arguments), jax.devices()[:devices])
-    training.run()
-    return training
-
-
-def state_of(training):
-    return jax.device_get(training.engine.learning.state)
-
-
-def untimed(path):
-    return [{k: v for k, v in row.items() if "seconds" not in k} for row in read_rows(path)]
 
 
 @contextlib.contextmanager
@@ -47,20 +31,6 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    run_dir = tmp_path_factory.mktemp("unbroken")
-    return run_dir, state_of(train(run_dir))
-
-
-@pytest.fixture
-def halfway(unbroken, tmp_path):
-    """As if the run had died after logging step 4, with step 2 its last checkpoint."""
-    run_dir = shutil.copytree(unbroken[0], tmp_path / "run")
-    shutil.rmtree(run_dir / "checkpoints/4")
-    return run_dir
-
-
 def test_a_run_trains_every_role_and_fills_its_folder(unbroken):
     run_dir, state = unbroken
     rows = read_rows(run_dir / "metrics.jsonl")
@@ -76,7 +46,7 @@ def test_a_run_trains_every_role_and_fills_its_folder(unbroken):
         (4, 1),
     ]
 
-    groups = [g for path in sorted((run_dir / "rollouts").iterdir()) for g in read_rows(path)]
+    groups = logged_groups(run_dir)
     replies = {reply["id"]: (g["role"], reply) for g in groups for reply in g["replies"]}
     assert len(replies) == 8 * len(groups)
     assert any(first < last for _, reply in replies.values() for first, last in [reply["versions"]])
@@ -94,58 +64,12 @@ def test_each_role_alone_gives_a_gradient(role, tmp_path):
     assert row["grad_norm"] > 0
 
 
-def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(unbroken, halfway):
-    saved = json.loads((halfway / "checkpoints/2/host/metadata").read_text())["pipeline"]
-    tasks = saved["open_tasks"].values()
-    assert any(task["journal"] for task in tasks)
-    assert any(
-        r["tokens"] and not r["finish"]
-        for t in tasks
-        for g in t["partial"].values()
-        for r in g["replies"]
-    )
-    assert_trees_close(state_of(train(halfway)), unbroken[1], 0)
-    for log in ("metrics.jsonl", "eval.jsonl", "rollouts/step_000004.jsonl"):
-        assert untimed(halfway / log) == untimed(unbroken[0] / log)
-
-
-def test_logs_that_no_checkpoint_holds_are_set_aside_and_not_lost(unbroken, halfway):
-    train(halfway, "--steps=0")
-    assert [row["step"] for row in read_rows(halfway / "metrics.jsonl")] == [1, 2]
-    assert [row["step"] for row in read_rows(halfway / "eval.jsonl")] == [0, 2]
-    aside = halfway / "superseded/1"
-    assert read_rows(aside / "metrics.jsonl") == read_rows(unbroken[0] / "metrics.jsonl")
-    assert (aside / "step_000003.jsonl").exists()
-
-
 def test_a_finished_run_is_evaluated_again_only_with_other_settings(unbroken, tmp_path):
     run_dir = shutil.copytree(unbroken[0], tmp_path / "run")
     train(run_dir)
     train(run_dir, "--eval_solver_only")
     rows = read_rows(run_dir / "eval.jsonl")
     assert [(row["step"], "accuracy" in row) for row in rows] == [(0, True), (4, True), (4, False)]
-
-
-@pytest.mark.parametrize("error", [MarsjaxError("no signal"), KeyboardInterrupt()])
-def test_a_run_that_stops_while_playing_keeps_its_updates(unbroken, tmp_path, monkeypatch, error):
-    next_batch = Pipeline.next_batch
-
-    def fail_in_the_fourth(pipeline, progress):
-        batch = next_batch(pipeline, progress)
-        if len(read_rows(tmp_path / "metrics.jsonl")) == 3:
-            raise error
-        return batch
-
-    with monkeypatch.context() as patch, pytest.raises(type(error)):
-        patch.setattr(Pipeline, "next_batch", fail_in_the_fourth)
-        train(tmp_path)
-    assert (tmp_path / "checkpoints/3").is_dir()
-    assert_trees_close(state_of(train(tmp_path)), unbroken[1], 0)
-
-
-def test_unfinished_replies_are_not_resumed_under_other_settings(halfway):
-    with pytest.raises(MarsjaxError, match=r"cannot resume task .*generate\(solver\)"):
-        train(halfway, "--solver_max_tokens=2")
 
 
 def test_evaluating_does_not_change_what_is_learnt(unbroken, tmp_path):
@@ -196,22 +120,6 @@ def test_several_non_finite_updates_in_a_row_stop_the_run(tmp_path):
         training.run()
     assert [row["loss"] for row in read_rows(tmp_path / "metrics.jsonl")] == [None] * 3
     assert_trees_close(device.state.weights, load(tiny(), mesh_of()), 0)
-
-
-@pytest.mark.parametrize("flag", ["--seed=1", "--train_data=arithmetic:4"])
-def test_another_runs_folder_is_refused_and_left_alone(halfway, flag):
-    before = (halfway / "metrics.jsonl").read_bytes()
-    with pytest.raises(MarsjaxError, match=f"a different {flag.partition('=')[0]}"):
-        train(halfway, flag)
-    assert (halfway / "metrics.jsonl").read_bytes() == before
-
-
-@pytest.mark.parametrize("name", ["run.json", "checkpoints/2/host/metadata"])
-def test_a_later_format_is_refused(halfway, name):
-    saved = json.loads((halfway / name).read_text())
-    (halfway / name).write_text(json.dumps(saved | {"format_version": 2}))
-    with pytest.raises(MarsjaxError, match="has format 2"):
-        train(halfway)
 
 
 @pytest.mark.parametrize(

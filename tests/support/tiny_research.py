@@ -9,6 +9,7 @@ FLAGS = (
     "--system1_max_tokens=12 --segment_tokens=4 --slots=15 --decode_steps=4 --prefill_tokens=48 "
     "--row_lengths=256 --learning_rate=1e-3 --grader=tests.support.tiny_research:parity"
 ).split()
+WITH_SEARCH = [*FLAGS, "--search_tool=tests.support.tiny_research:search"]
 
 
 def parity(text, answers):
