@@ -7,10 +7,13 @@ last and all at once, so a step is whole exactly when it has one.
 import concurrent.futures
 import contextlib
 import dataclasses
+import logging
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import absl.logging
 import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
@@ -170,6 +173,19 @@ class Checkpoints:
                 if jax.process_index() == 0 and not self.places(step):
                     (self.path / str(step)).rmtree()  # a full disk needs the room back
             raise MarsjaxError(f"{error}; earlier checkpoints are as they were") from error
+
+
+def quieten_orbax() -> None:
+    """It narrates every save, and prints a traceback for each array that it could not write."""
+    absl.logging.set_verbosity(absl.logging.FATAL)
+    logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())
+    report = sys.unraisablehook
+
+    def report_others(event: Any) -> None:
+        if str(event.exc_value) != "Event loop is closed":
+            report(event)
+
+    sys.unraisablehook = report_others
 
 
 def shapes_of(state: TrainState) -> dict[str, list[int]]:

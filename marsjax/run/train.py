@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from absl import logging
 from etils import epath
 from tqdm import tqdm
 
@@ -27,6 +26,7 @@ from marsjax.rollout.pipeline import Pipeline
 from marsjax.rollout.system import System
 from marsjax.run import display
 from marsjax.run.blueprint import Blueprint
+from marsjax.run.checkpoints import quieten_orbax
 from marsjax.run.compilation import keep_compilations
 from marsjax.run.config import RunConfig, TrainConfig
 from marsjax.run.engine import Engine
@@ -52,7 +52,7 @@ def main(arguments: Sequence[str]) -> None:
     if flags.wants_help:
         print(flags.help())
         return
-    logging.set_verbosity(logging.FATAL)  # Orbax narrates every save, and repeats what it raises
+    quieten_orbax()
     config = TrainConfig(**flags.build())
     keep_compilations(config.run.compilation_cache)
     with join(config.hosts) as hosts:

@@ -4,6 +4,7 @@ import random
 import re
 import time
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -51,6 +52,7 @@ def _steps(output):
     return map(int, re.findall(r"^step +(\d+)/", output, re.MULTILINE))
 
 
+@pytest.mark.filterwarnings("ignore:Sharding info not provided")
 def test_a_killed_run_ends_as_an_unbroken_one_bit_for_bit(system, kills, tmp_path):
     steps = STEPS_A_KILL * (kills + 2)
     flags = [*SYSTEMS[system], f"--steps={steps}", "--checkpoint_every=1", "--eval_data="]
@@ -65,7 +67,7 @@ def test_a_killed_run_ends_as_an_unbroken_one_bit_for_bit(system, kills, tmp_pat
     assert untimed(killed / "metrics.jsonl") == untimed(unbroken / "metrics.jsonl")
     assert logged_groups(killed) == logged_groups(unbroken)
     states = (run / f"checkpoints/{steps}/state" for run in (killed, unbroken))
-    np.testing.assert_equal(*(ocp.PyTreeCheckpointer().restore(state) for state in states))
+    np.testing.assert_equal(*(jax.device_get(ocp.PyTreeCheckpointer().restore(s)) for s in states))
 
 
 def test_kills_between_saves_in_the_middle_of_decoding_lose_no_group(system, kills, tmp_path):

@@ -1,0 +1,53 @@
+"""Whether memory stays flat over a long run, and whether anything compiles again. Linux only.
+
+    python benchmarks/long_run.py --flagfile=smoke --steps=300 --run_dir=<a new folder>
+
+The last line is JSON.
+"""
+
+import collections
+import json
+import resource
+import sys
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from marsjax import environment
+
+environment.prepare()
+
+import jax  # noqa: E402
+
+from marsjax.run.train import Training, train_flags  # noqa: E402
+
+
+def resident_mib() -> float:
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return round(pages * resource.getpagesize() / 2**20, 1)
+
+
+def main() -> None:
+    training = Training(train_flags(sys.argv[1:]), jax.devices())
+    rows, append = training.folder.rows("metrics.jsonl"), training.folder.append
+    compiled: dict[int, list[str]] = collections.defaultdict(list)
+    memory, arrays = {}, {}
+
+    def on_event(event: str, seconds: float, **details: Any) -> None:
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            compiled[len(rows)].append(details.get("fun_name", "?"))
+
+    def on_row(log: str, row: Any) -> None:
+        append(log, row)
+        if row["step"] and row["step"] % 50 == 0:
+            memory[row["step"]], arrays[row["step"]] = resident_mib(), len(jax.live_arrays())
+
+    jax.monitoring.register_event_duration_secs_listener(on_event)
+    training.folder.append = on_row  # type: ignore[method-assign]
+    training.run()
+    print(json.dumps({"resident_mib": memory, "arrays": arrays, "compiled_after_step": compiled}))
+
+
+if __name__ == "__main__":
+    main()
