@@ -1,17 +1,17 @@
 """Streams a corpus as passages, whatever its files' format and size."""
 
 import dataclasses
-import itertools
-import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from marsjax.data.documents import html_text, pdf_pages
 from marsjax.data.facts import fact_sentences
-from marsjax.data.text import open_text, well_formed
+from marsjax.data.rows import SUFFIXES, plain_name, read_rows
+from marsjax.data.tables import Wanted, folded
+from marsjax.data.text import BadRow, as_text, open_bytes, well_formed
 from marsjax.errors import first_line, require
 
 GENERATED = "facts"
@@ -19,7 +19,7 @@ INDEX_MANIFEST = "marsjax-index.json"
 PASSAGE_CHARACTERS = 1200
 _OVERLAP = 150  # so that a fact that straddles a cut is whole on one side
 _TEXT_COLUMNS = ("contents", "text", "content", "passage", "body")
-_LIST_NAMES = ("data", "documents", "passages", "corpus", "rows")
+_WANTED = Wanted((_TEXT_COLUMNS,), only=("title", *_TEXT_COLUMNS))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +68,8 @@ class Corpus:
                         yield Passage(well_formed(title), well_formed(text), source, page)
             except Exception as error:  # every parser has errors of its own
                 kept = f" (its first {count} passages are kept)" if count else ""
-                self.problems[source] = first_line(error) + kept
+                earlier = f"{self.problems[source]}; then " if source in self.problems else ""
+                self.problems[source] = earlier + first_line(error) + kept
             if not count:
                 self.problems.setdefault(source, "it holds no text")
 
@@ -77,32 +78,33 @@ class Corpus:
         return well_formed(str(path.relative_to(self._root) if path != self._root else path.name))
 
     def _documents(self, path: Path) -> Iterator[tuple[str, Iterable[str], int | None]]:
-        plain = path.with_suffix("") if path.suffix.lower() == ".gz" else path
+        plain = plain_name(path)
         kind = plain.suffix.lower()
         if not path.is_file():
             raise ValueError("not a regular file")
-        if kind in _ROW_READERS:
+        if kind in SUFFIXES:
             bad = 0
-            for number, row in _ROW_READERS[kind](path):
+            for where, row in read_rows(path, _WANTED):
                 try:
-                    title, text = _title_and_text(_parsed(row) if kind == ".jsonl" else row)
-                except (ValueError, RecursionError) as error:
+                    title, text = _title_and_text(row)
+                except ValueError as error:
                     bad += 1
                     if bad == 1:
-                        first = f"the first is row {number}: {first_line(error)}"
+                        first = f"the first is {error if error is row else BadRow(where, error)}"
                     self.problems[self._name(path)] = f"{bad} unreadable row(s); {first}"
                 else:
                     yield title, [text], None
         elif kind in (".txt", ".md", ".markdown", ".rst"):
-            with open_text(path) as file:
-                yield plain.stem, iter(lambda: file.read(2**16), ""), None
+            with open_bytes(path) as file:
+                read = as_text(file, errors="strict").read
+                yield plain.stem, iter(lambda: read(2**16), ""), None
         elif path.suffix.lower() in (".html", ".htm"):
             title, text = html_text(path.read_bytes())
             yield title or path.stem, [text], None
         elif path.suffix.lower() == ".pdf":
             yield from ((path.stem, [text], page) for page, text in enumerate(pdf_pages(path), 1))
         else:
-            raise ValueError("not JSON Lines, JSON, parquet, text, Markdown, HTML or PDF")
+            raise ValueError("not JSON Lines, JSON, CSV, TSV, parquet, text, Markdown, HTML or PDF")
 
 
 def split_text(pieces: Iterable[str]) -> Iterator[str]:
@@ -132,11 +134,13 @@ def split_contents(contents: str) -> tuple[str, str]:
 
 
 def _title_and_text(row: Any) -> tuple[str, str]:
+    if isinstance(row, BadRow):
+        raise row
     if isinstance(row, str):
         row = {"text": row}
     if not isinstance(row, dict):
         raise ValueError("a row must be an object or a string")
-    fields = {name.strip().lower(): value for name, value in row.items()}
+    fields = {folded(name): value for name, value in row.items()}
     if not (columns := [name for name in _TEXT_COLUMNS if name in fields]):
         raise ValueError(f"no {' or '.join(_TEXT_COLUMNS)} field among {list(row)!r:.100}")
     column = next((name for name in columns if fields[name]), columns[0])
@@ -150,72 +154,3 @@ def _title_and_text(row: Any) -> tuple[str, str]:
     if column == "contents" and not fields.get("title"):
         return split_contents(text)
     return str(fields.get("title") or ""), text
-
-
-def _parsed(line: str) -> Any:
-    if not line.isascii() and well_formed(line) != line:
-        raise ValueError("not UTF-8 text")
-    if line.strip() == "[":
-        raise ValueError("this is a JSON list; name the file .json")
-    return json.loads(line)
-
-
-def _json_lines(path: Path) -> Iterator[tuple[int, Any]]:
-    with open_text(path, errors="surrogateescape") as file:  # a bad byte costs only its own row
-        yield from ((number, line) for number, line in enumerate(file, 1) if line.strip())
-
-
-class _Utf8:
-    """ijson reads UTF-8 bytes, whatever the file's encoding."""
-
-    def __init__(self, file: Any) -> None:
-        self.read = lambda size=-1: file.read(size).encode()
-
-
-def _json(path: Path) -> Iterator[tuple[int, Any]]:
-    """A list of rows, one row, an object that holds a list of rows, or one from titles to texts."""
-    import ijson
-
-    def read(parse: Callable[..., Iterator[Any]], *where: str) -> Iterator[Any]:
-        with open_text(path) as file:
-            yield from parse(_Utf8(file), *where)
-
-    start = list(itertools.islice(read(ijson.parse), 200))
-    keys = [value for prefix, event, value in start if not prefix and event == "map_key"]
-    # A title's value may be a list of sentences, so a list of strings goes by its name.
-    lists = [
-        key
-        for key in keys
-        if (f"{key}.item", "start_map", None) in start
-        or (key.lower() in _LIST_NAMES and (key, "start_array", None) in start)
-    ]
-    rows: Iterator[Any]
-    if start[0][1] == "start_array":
-        rows = read(ijson.items, "item")
-    elif len(keys) < 30 and any(key.strip().lower() in _TEXT_COLUMNS for key in keys):
-        rows = read(ijson.items, "")
-    elif lists:
-        rows = (row for key in lists for row in read(ijson.items, f"{key}.item"))
-    else:
-        rows = (
-            {"title": title} | (value if isinstance(value, dict) else {"text": value})
-            for title, value in read(ijson.kvitems, "")
-        )
-    yield from enumerate(rows, 1)
-
-
-def _parquet(path: Path) -> Iterator[tuple[int, Any]]:
-    import pyarrow.parquet
-
-    with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-        names = file.schema_arrow.names
-        wanted = [name for name in names if name.strip().lower() in ("title", *_TEXT_COLUMNS)]
-        batches = file.iter_batches(1024, columns=wanted or names)
-        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
-
-
-_ROW_READERS: dict[str, Callable[[Path], Iterator[tuple[int, Any]]]] = {
-    ".jsonl": _json_lines,
-    ".json": _json,
-    ".parquet": _parquet,
-}

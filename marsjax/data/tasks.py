@@ -1,81 +1,74 @@
-"""Reads tasks from a file."""
+"""Reads tasks from files."""
 
-import json
-import math
+import collections
 import os
-from collections.abc import Iterator
-from decimal import Decimal
-from typing import Any
+import sys
+from collections.abc import Sequence
+from pathlib import Path
 
 from marsjax.data.generated import generated_tasks
-from marsjax.data.text import read_text
-from marsjax.errors import MarsjaxError, first_line, require
+from marsjax.data.layouts import Layout
+from marsjax.data.rows import read_rows
+from marsjax.data.sources import local_files
+from marsjax.data.text import BadRow, reading
+from marsjax.errors import require
 from marsjax.records import Task
 
-_QUESTION_COLUMNS = ("question", "problem")
-_ANSWER_COLUMNS = ("answer", "answers", "golden_answers")
-_OTHER_FORMATS = (".parquet", ".csv", ".tsv", ".gz", ".xlsx", ".zip")
+_Distinct = dict[tuple[str, tuple[str, ...]], Task]
 
 
-def load_tasks(path: str | os.PathLike[str]) -> list[Task]:
-    """The tasks of a JSON Lines file, a JSON list, or a generated set such as "arithmetic"."""
+def load_tasks(
+    path: str | os.PathLike[str],
+    *,
+    question_column: str | Sequence[str] = (),
+    answer_column: str | Sequence[str] = (),
+) -> list[Task]:
+    """The tasks of a file, a glob, an hf://datasets/ address, or a set such as "arithmetic".
+
+    Files are JSON Lines, JSON, CSV, TSV or parquet, gzipped or not. The usual layouts need no
+    column names. A name may be a dotted path; of several, the first that a row has is used.
+    Rows with the same question and answers are one task. Rows that are collapsed, skipped or
+    changed are counted on stderr.
+    """
     name = os.fspath(path)
-    if (tasks := generated_tasks(name)) is not None:
-        return tasks
-    require(not name.lower().endswith(_OTHER_FORMATS), f"{name}: tasks must be JSON Lines or JSON")
-    tasks = [_task(row, f"{name}, {where}") for where, row in _rows(name)]
-    require(tasks, f"{name} holds no tasks")
-    return tasks
+    require(name, "the name of a task file is empty")
+    if (generated := generated_tasks(name)) is not None:
+        return generated
+    layout = Layout(_names(question_column), _names(answer_column))
+    tasks: _Distinct = {}
+    for shown, file in local_files(name).items():
+        with reading(shown):
+            summary = _read(file, layout, tasks)
+        if summary:
+            print(f"note: {shown}: {summary}", file=sys.stderr)
+    require(tasks, f"{name} holds no tasks" + (f": {summary}" if summary else ""))
+    return list(tasks.values())
 
 
-def _rows(path: str) -> Iterator[tuple[str, Any]]:
-    text = read_text(path)
-    if text.lstrip().startswith("["):
-        yield from ((f"row {n}", row) for n, row in enumerate(_parse(text, path), 1))
-        return
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            yield f"line {number}", _parse(line, f"{path}, line {number}")
+def _names(column: str | Sequence[str]) -> list[str]:
+    return list(filter(None, [column] if isinstance(column, str) else column))
 
 
-def _parse(text: str, where: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise MarsjaxError(f"{where}: not valid JSON ({first_line(error)})") from error
+def _read(file: Path, layout: Layout, tasks: _Distinct) -> str:
+    """Adds to `tasks`, and says what happened to the rows, if anything did."""
+    counts: collections.Counter[str] = collections.Counter()
+    first: dict[str, str] = {}
+    before, rows = len(tasks), 0
 
+    def note(what: str) -> None:
+        counts[what] += 1
+        first.setdefault(what, where)
 
-def _task(row: Any, where: str) -> Task:
-    require(isinstance(row, dict), f"{where}: a row must be a JSON object")
-    question, answer = _column(row, _QUESTION_COLUMNS, where), _column(row, _ANSWER_COLUMNS, where)
-    require(
-        isinstance(row[question], str) and row[question].strip(),
-        f"{where}: {question!r} must be text, not {row[question]!r:.60}",
-    )
-    values = row[answer] if isinstance(row[answer], list) else [row[answer]]
-    answers = tuple(map(_answer_text, values))
-    require(
-        answers and all(answers),
-        f"{where}: {answer!r} must be text, a number or a list of them, not {row[answer]!r:.60}",
-    )
-    columns = {name: value for name, value in row.items() if name not in (question, answer)}
-    return Task(row[question].strip(), answers, columns)
-
-
-def _column(row: dict[str, Any], names: tuple[str, ...], where: str) -> str:
-    present = {key.strip().lower(): key for key in row}
-    for name in names:
-        if name in present:
-            return present[name]
-    raise MarsjaxError(f"{where}: no {' or '.join(names)} field among {list(row)!r:.200}")
-
-
-def _answer_text(value: Any) -> str:
-    """Empty if `value` is no answer."""
-    if isinstance(value, str):
-        return value.rpartition("####")[2].strip()  # GSM8K puts a worked solution first
-    if type(value) is int:
-        return str(value)
-    if type(value) is float and math.isfinite(value):
-        return format(Decimal(repr(value)).normalize(), "f")
-    return ""
+    for where, row in read_rows(file, layout.wanted):
+        if isinstance(row, BadRow):
+            raise row
+        rows += 1
+        try:
+            task = layout.task(row, note)
+        except ValueError as error:
+            raise BadRow(where, error) from error
+        if task and tasks.setdefault((task.question, task.answers), task) is not task:
+            note("collapsed as repeats")
+    notes = [f"{count:,} {what} (first at {first[what]})" for what, count in counts.items()]
+    total = f"{len(tasks) - before:,} tasks from {rows:,} rows"
+    return "; ".join([total, *notes]) if notes or not rows else ""

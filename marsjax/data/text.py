@@ -1,52 +1,116 @@
-"""Reads a user's text file, however their editor encoded it."""
+"""Opens a user's file, however it was compressed and encoded, within bounds.
+
+Faults in a file are `ValueError`s here and in the row readers. `reading` adds the file's name.
+"""
 
 import codecs
+import contextlib
 import gzip
+import io
+import itertools
 import os
 import re
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from etils import epath
+from marsjax.errors import MarsjaxError, first_line
 
-from marsjax.errors import MarsjaxError, first_line, require
-
+MAX_ROW = 32_000_000  # characters; a row with a photograph in it has a few million
+MAX_DEPTH = 64
+MAX_EXPANSION, _SMALL = 200, 4_000_000  # text expands 3 to 10 times, and gzip can reach 1,000
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def read_text(path: epath.PathLike) -> str:
-    """UTF-8, or UTF-16 or -32 with a byte-order mark. Every line ending becomes a newline."""
+class BadRow(ValueError):
+    """A fault at a place, such as "line 3"."""
+
+    def __init__(self, where: str, problem: object) -> None:
+        super().__init__(f"{where}: {problem}")
+
+
+def too_long(where: str) -> BadRow:
+    return BadRow(where, f"longer than the limit of {MAX_ROW:,} characters for one row")
+
+
+@contextlib.contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Turns whatever is wrong with a file into a `MarsjaxError` that names it."""
     try:
-        data = epath.Path(os.path.expanduser(path)).read_bytes()
-    except OSError as error:
-        raise MarsjaxError(f"cannot read {path}: {error.strerror or first_line(error)}") from error
-    try:
-        text = data.decode(_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise MarsjaxError(
-            f"{path}, line {line}: not UTF-8 text; save the file as UTF-8"
-        ) from error
-    require("\0" not in text, f"{path} holds NUL bytes, so it is not UTF-8 text; save it as UTF-8")
-    return re.sub(r"\r\n?", "\n", text)
+        yield
+    except BadRow as error:
+        raise MarsjaxError(f"{name}, {error}") from error
+    except (OSError, ValueError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise MarsjaxError(f"cannot read {name}: {cause}") from error
 
 
-def open_text(path: Path, errors: str = "strict") -> Any:
-    """As `read_text`, but as a stream, and through gzip if the name ends in .gz."""
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rb") as file:
-        return opener(path, "rt", encoding=_encoding(file.read(4)), errors=errors)
+@contextlib.contextmanager
+def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
+    """Through gzip if the file is gzipped, whatever its name. It may be a pipe."""
+    with open(os.path.expanduser(path), "rb") as file:
+        yield io.BufferedReader(_Gunzip(file)) if file.peek(2).startswith(b"\x1f\x8b") else file
+
+
+def as_text(file: io.BufferedReader, errors: str = "surrogateescape") -> IO[str]:
+    """UTF-8, or UTF-16 or -32 with a byte-order mark. Every line ending becomes a newline.
+
+    By default a bad byte is left for `check_text` to find, so that it spoils only its own row.
+    """
+    start = file.peek(4)
+    encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
+    return io.TextIOWrapper(file, encoding, errors)
+
+
+def lines(file: IO[str], head: Iterable[str] = ()) -> Iterator[tuple[int, str]]:
+    """Numbered, after those of `head`, which were read already."""
+    rest = iter(lambda: file.readline(MAX_ROW + 1), "")
+    for number, line in enumerate(itertools.chain(head, rest), 1):
+        if len(line) > MAX_ROW:
+            raise too_long(f"line {number}")
+        yield number, line.lstrip("\ufeff")  # files that were joined keep their marks
+
+
+def check_text(text: str, line: int) -> None:
+    if "\0" in text or not (text.isascii() or _SURROGATE.search(text) is None):
+        line += re.split("[\0\ud800-\udfff]", text, maxsplit=1)[0].count("\n")
+        raise BadRow(f"line {line}", "not UTF-8 text; save the file as UTF-8")
 
 
 def well_formed(text: str) -> str:
     """JSON can carry half a surrogate pair, which neither UTF-8 nor any tokenizer accepts."""
-    return text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text)
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
-def _encoding(start: bytes) -> str:
-    return next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
+class _Counted:
+    """A pipe cannot tell how much of it has been read."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self.count = file, 0
+
+    def read(self, size: int) -> bytes:
+        data = self._file.read(min(size, 2**13))
+        self.count += len(data)
+        return data
+
+
+class _Gunzip(io.RawIOBase):
+    def __init__(self, file: IO[bytes]) -> None:
+        self._packed: Any = _Counted(file)
+        self._gzip, self._count = gzip.GzipFile(fileobj=self._packed, mode="rb"), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._count += (size := self._gzip.readinto(buffer))
+        if self._count > max(_SMALL, MAX_EXPANSION * self._packed.count):
+            raise ValueError(f"it expands over {MAX_EXPANSION} times; if that is right, gunzip it")
+        return size

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from marsjax.data.text import read_text
+from marsjax.data.text import MAX_DEPTH, as_text, check_text, lines, open_bytes, reading
 from marsjax.errors import MarsjaxError, require
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -21,6 +21,7 @@ def expand(arguments: Sequence[str], within: tuple[Path, ...] = ()) -> Iterator[
             continue
         path = _find(name if has_value else next(remaining, ""), within)
         require(path.resolve() not in within, f"--flagfile={path} includes itself")
+        require(len(within) < MAX_DEPTH, f"--flagfile={path} is included over {MAX_DEPTH} deep")
         yield from expand(list(_lines(path)), (*within, path.resolve()))
 
 
@@ -39,10 +40,14 @@ def _find(name: str, within: tuple[Path, ...]) -> Path:
 
 
 def _lines(path: Path) -> Iterator[str]:
-    for number, line in enumerate(map(str.strip, read_text(path).split("\n")), 1):
-        if line and not line.startswith(("#", "//")):
-            require(
-                line.startswith("-") and len(line.partition("=")[0].split()) == 1,
-                f"{path}, line {number}: expected --name=value, not {line!r:.60}",
-            )
-            yield line
+    with reading(path), open_bytes(path) as file:
+        for number, text in lines(as_text(file)):
+            if (line := text.strip()) and not line.startswith(("#", "//")):
+                check_text(line, number)
+                name, equals, value = line.partition("=")
+                require(
+                    line.startswith("-") and len(name.split()) == 1,
+                    f"{path}, line {number}: expected --name=value, not {line!r:.60}",
+                )
+                # In "--name = value" both spaces are layout. In "--name= value" it may be meant.
+                yield line if name == name.rstrip() else name.rstrip() + equals + value.lstrip()

@@ -18,7 +18,9 @@ from marsjax.tools.index import build_index, report_problems
 
 @dataclasses.dataclass(frozen=True)
 class IndexConfig(Options):
-    corpus: str = option("", "JSON Lines, JSON, parquet, text, Markdown, HTML or PDF, or a folder.")
+    corpus: str = option(
+        "", "JSON Lines, JSON, CSV, TSV, parquet, text, Markdown, HTML or PDF, or a folder."
+    )
     output: str = option("", "The index's folder, which must not exist yet.")
 
 

@@ -1,0 +1,68 @@
+"""The local files that a path, a glob, a bucket's path or an hf:// address stands for."""
+
+import glob
+import os
+import re
+import urllib.parse
+from pathlib import Path
+
+from etils import epath
+
+from marsjax import storage
+from marsjax.errors import MarsjaxError, first_line, require
+
+_WILDCARD = re.compile(r"[*?[]")
+_HUB = re.compile(
+    r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/(?:convert/\w+|pr/\d+)|[^/]+))?/([^/].*)"
+)
+
+
+def local_files(name: str) -> dict[str, Path]:
+    """Under the names that the user knows them by, in order of those."""
+    if name.startswith("hf://"):
+        files = _from_hub(name)
+    elif storage.is_remote(name):
+        files = _from_bucket(name)
+    elif os.path.exists(path := os.path.expanduser(name)) or not _WILDCARD.search(name):
+        files = {name: Path(path)}
+    else:
+        files = {found: Path(found) for found in _matches(path)}
+    require(files, f"no file matches {name}")
+    for shown, file in files.items():
+        require(not os.path.isdir(file), f"{shown} is a folder; name its files, as in /*.jsonl")
+    return dict(sorted(files.items()))
+
+
+def _matches(pattern: str, root: Path = Path()) -> list[str]:
+    found = glob.glob(pattern, root_dir=root, recursive=True)
+    return [name for name in found if not (root / name).is_dir()]
+
+
+def _from_bucket(name: str) -> dict[str, Path]:
+    try:
+        paths = [epath.Path(name)]
+        if (wildcard := _WILDCARD.search(name)) and not paths[0].exists():
+            folder = name[: wildcard.start()].rpartition("/")[0]
+            paths = list(epath.Path(folder).glob(name[len(folder) + 1 :]))
+    except Exception as error:  # a bucket's client has errors of its own
+        raise MarsjaxError(f"cannot list {name}: {first_line(error)}") from error
+    return {str(path): storage.local_copy(path, storage.cache_root()) for path in paths}
+
+
+def _from_hub(name: str) -> dict[str, Path]:
+    import huggingface_hub
+
+    if not (match := _HUB.fullmatch(name)):
+        raise MarsjaxError(f"{name}: expected hf://datasets/OWNER/NAME[@REVISION]/FILE, or a glob")
+    repository, revision, pattern = match.groups()
+    try:
+        folder = huggingface_hub.snapshot_download(
+            repository,
+            repo_type="dataset",
+            revision=revision and urllib.parse.unquote(revision),
+            allow_patterns=[pattern.replace("**/", "*")],  # the hub's * crosses folders
+        )
+    except Exception as error:  # the hub's, its HTTP client's and the disk's share no base
+        raise MarsjaxError(f"cannot download {name}: {first_line(error)}") from error
+    root = Path(folder)  # which also holds whatever was fetched before
+    return {name[: match.start(3)] + found: root / found for found in _matches(pattern, root)}
