@@ -10,7 +10,7 @@ from marsjax.data.text import MAX_DEPTH, MAX_ROW, BadRow, check_text, lines, too
 
 _LIST_NAMES = ("data", "documents", "passages", "corpus", "rows")
 _TOO_DEEP = f"nested over the limit of {MAX_DEPTH} levels"
-_MOST_FIELDS = 30
+_MOST_FIELDS = 30  # an object with more is taken to map titles to texts
 _VISIBLE = re.compile(r"\S")
 _DECODER = json.JSONDecoder()
 
@@ -46,7 +46,10 @@ def json_rows(file: IO[str], wanted: Wanted, named_lines: bool) -> Iterator[tupl
 def _invalid(where: str, error: Exception) -> BadRow:
     if isinstance(error, RecursionError):
         return BadRow(where, _TOO_DEEP)
-    return BadRow(where, f"not valid JSON ({getattr(error, 'msg', error)})")
+    if isinstance(error, json.JSONDecodeError):
+        found = error.doc[error.pos : error.pos + 20]
+        return BadRow(where, f"not valid JSON ({error.msg}: {found!r})")
+    return BadRow(where, f"not valid JSON ({error})")
 
 
 def _too_deep(value: Any, text: str) -> bool:
@@ -88,7 +91,7 @@ def _object(scanner: "_Scanner", wanted: Wanted) -> Iterator[Any]:
             yield from (scanner.value() for _ in scanner.inside("[]"))
             continue
         held[key] = scanner.value()
-        if not lists and (titled := titled or len(held) >= _MOST_FIELDS):
+        if titled := titled or len(held) >= _MOST_FIELDS:
             yield from _titled(held)
             held.clear()
     if not lists and not titled:

@@ -44,6 +44,7 @@ class Layout:
 
     def __init__(self, questions: Sequence[str], answers: Sequence[str]) -> None:
         self._names = tuple(questions or _QUESTIONS), tuple(answers or _ANSWERS)
+        self._chosen = bool(answers)
         self.wanted = Wanted(self._names, one_list=True, hint=_HINT)
         self._fields = functools.lru_cache(256)(self._find_fields)
 
@@ -55,7 +56,7 @@ class Layout:
             if not _blank(_value(row, key, [])):
                 note("skipped for an image")
                 return None
-        asked, question = _first(row, questions[:1])
+        asked, question = _first(row, questions)
         answered, answer = _first(row, answers)
         texts = _answers(answer)
         if not texts or not all(texts):
@@ -81,7 +82,10 @@ class Layout:
             found.append(_present(names, keys))
             if not found[-1]:
                 raise ValueError(f"no {' or '.join(names)} field among {list(keys)!r:.200}{_HINT}")
-        return keys, *found, _present(_IMAGES, keys)
+        questions, answers = found
+        if self._chosen and not answers[0][2]:  # later names are for other files, not for gaps
+            del answers[1:]
+        return keys, questions[:1], answers, _present(_IMAGES, keys)
 
 
 def _present(names: Sequence[str], keys: Sequence[str]) -> list[Field]:
@@ -107,7 +111,7 @@ def _key(name: str, keys: Any) -> str | None:
 def _first(row: dict[str, Any], fields: list[Field]) -> tuple[Field, Any]:
     """The first field with a value, or else the first."""
     for field in fields:
-        if not _blank(value := _value(row, *field[1:])):
+        if not _blank(value := _value(row, field[1], field[2])):
             return field, value
     return fields[0], _value(row, *fields[0][1:])
 

@@ -80,8 +80,10 @@ def lines(file: IO[str], head: Iterable[str] = ()) -> Iterator[tuple[int, str]]:
 
 def check_text(text: str, line: int) -> None:
     if "\0" in text or not (text.isascii() or _SURROGATE.search(text) is None):
-        line += re.split("[\0\ud800-\udfff]", text, maxsplit=1)[0].count("\n")
-        raise BadRow(f"line {line}", "not UTF-8 text; save the file as UTF-8")
+        before, bad, _ = re.split("([\0\ud800-\udfff])", text, maxsplit=1)
+        line += before.count("\n")
+        problem = "not UTF-8 text" + " (it holds a NUL)" * (bad == "\0")
+        raise BadRow(f"line {line}", f"{problem}; save the file as UTF-8")
 
 
 def well_formed(text: str) -> str:
@@ -103,8 +105,8 @@ class _Counted:
 
 class _Gunzip(io.RawIOBase):
     def __init__(self, file: IO[bytes]) -> None:
-        self._packed: Any = _Counted(file)
-        self._gzip, self._count = gzip.GzipFile(fileobj=self._packed, mode="rb"), 0
+        packed: Any = _Counted(file)
+        self._packed, self._gzip, self._count = packed, gzip.GzipFile(fileobj=packed, mode="rb"), 0
 
     def readable(self) -> bool:
         return True

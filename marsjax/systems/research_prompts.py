@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from marsjax.data.text import well_formed
 from marsjax.systems.prompts import Messages, Prompt
 
 _DESCRIPTIONS = {
@@ -95,7 +96,10 @@ def _json_call(body: str) -> ToolCall | Mistake:
         return Mistake('Error: a call is JSON, as in {"name": ..., "arguments": {...}}.')
     if not all(isinstance(value, str) for value in (tool, *values)):
         return Mistake(f"Error: that call needs {' and '.join(_argument_names(tool))}, as strings.")
-    return ToolCall(tool, *values)
+    argument, *purpose = map(well_formed, values)
+    if tool == "python":
+        return ToolCall(tool, argument)
+    return ToolCall(tool, argument, purpose[0] if purpose[0].strip() else argument)
 
 
 def _tag_call(tool: str, body: str) -> ToolCall:

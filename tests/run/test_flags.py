@@ -119,6 +119,18 @@ def test_faulty_flag_files(tmp_path):
     path.write_text("# note\nsteps=3")
     with pytest.raises(MarsjaxError, match="line 2: expected --name=value"):
         train_flags([f"--flagfile={path}"])
+    path.write_bytes(b"--steps=3\n--run_dir=caf\xe9")
+    with pytest.raises(MarsjaxError, match="line 2: not UTF-8"):
+        train_flags([f"--flagfile={path}"])
+    for depth in range(100):
+        (tmp_path / str(depth)).write_text(f"--flagfile={depth + 1}")
+    with pytest.raises(MarsjaxError, match="over 64 deep"):
+        train_flags([f"--flagfile={tmp_path}/0"])
+
+
+def test_a_flag_file_as_people_type_it(tmp_path):
+    (path := tmp_path / "mine.flags").write_bytes(b"\xef\xbb\xbf# caf\xe9\r\n\r\n\t--steps = 7 \r")
+    assert config(f"--flagfile={path}") == config("--steps=7")
 
 
 def test_a_system_brings_its_methods_defaults_and_a_flag_overrides_them():
@@ -132,7 +144,8 @@ def test_a_system_brings_its_methods_defaults_and_a_flag_overrides_them():
 @pytest.mark.parametrize(("system", "page"), [("svc", "flags.md"), ("research", "research.md")])
 def test_the_manual_names_every_flag(system, page):
     manual = "".join(
-        (ROOT / "docs" / name).read_text() for name in ("flags.md", "accelerators.md", page)
+        (ROOT / "docs" / name).read_text()
+        for name in ("flags.md", "accelerators.md", "data.md", page)
     )
     for name in re.findall(
         r"^  --(?:\[no\])?(\w+):", train_flags([f"--system={system}"]).help(), re.M

@@ -33,8 +33,11 @@ LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
         ("a.json", json.dumps({row["title"]: {"text": row["text"]} for row in ROWS}).encode()),
         ("a.json", json.dumps({"version": "1.0", "data": ROWS}).encode()),
         ("a.parquet", None),
+        ("a.json", LINES.encode()),
+        ("a.csv", "Notes\n\nText;Title\nOtters hold hands.;Café\nBees dance.;Two".encode("utf-16")),
+        ("a.tsv", "id\ttext\ttitle\n1\tOtters hold hands.\tCafé\n2\tBees dance.\tTwo".encode()),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_every_row_format_gives_the_same_passages(tmp_path, name, content):
     path = tmp_path / name
@@ -51,12 +54,13 @@ def test_every_row_format_gives_the_same_passages(tmp_path, name, content):
         ("a.json", b'{"id": "7", "title": "T", "text": "x"}', [("T", "x")], ""),
         ("a.json", b'{"documents": ["x", "y"]}', [("", "x"), ("", "y")], ""),
         ("a.jsonl", b'{"contents": "x\\n"}\n{"text": "", "body": "y"}', [("", "x"), ("", "y")], ""),
-        ("a.jsonl", b'"x"\n"caf\xe9"\n"y"', [("", "x"), ("", "y")], "row 2: not UTF-8"),
-        ("a.jsonl", b'"x"\n{"title": "T", "text": " "}', [("", "x")], "row 2: 'text' is empty"),
-        ("a.jsonl", b'[\n{"text": "x"},\n]', [], "name the file .json"),
+        ("a.jsonl", b'"x"\n"caf\xe9"\n"y"', [("", "x"), ("", "y")], "line 2: not UTF-8"),
+        ("a.jsonl", b'"x"\n{"title": "T", "text": " "}', [("", "x")], "line 2: 'text' is empty"),
+        ("a.jsonl", b'[\n{"text": "x"},\n{"te', [("", "x")], "line 3: not valid JSON"),
+        ("a.csv", b"text\nx, y\nz", [("", "z")], "line 2: more cells"),
         ("Notes v1.2.txt.gz", gzip.compress(b"x"), [("Notes v1.2", "x")], ""),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_nothing_is_lost_silently(tmp_path, name, content, passages, problem):
     (tmp_path / name).write_bytes(content)
@@ -65,6 +69,12 @@ def test_nothing_is_lost_silently(tmp_path, name, content, passages, problem):
     corpus = Corpus(str(tmp_path))
     assert [(passage.title, passage.text) for passage in corpus] == passages
     assert problem in corpus.problems[name] if problem else not corpus.problems
+
+
+def test_a_title_that_looks_like_a_field_is_still_a_title(tmp_path):
+    titles = ["Data", "Body", *map(str, range(40))]
+    (path := tmp_path / "a.json").write_text(json.dumps({title: [f"{title}."] for title in titles}))
+    assert [passage.text for passage in Corpus(str(path))] == [f"{title}." for title in titles]
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -159,7 +169,7 @@ def test_the_command_counts_and_names_what_it_cannot_read(folder, tmp_path, caps
         "rows.jsonl",
         "gone.txt",
     }
-    assert named["rows.jsonl"].startswith("2 unreadable row(s); the first is row 2")
+    assert named["rows.jsonl"].startswith("2 unreadable row(s); the first is line 2")
     assert cli.main(arguments) == 1 and "already exists" in capsys.readouterr().err
     assert open_corpus(f"{tmp_path}/index", tmp_path / "unused").search("pair", 1)
 

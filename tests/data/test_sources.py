@@ -1,0 +1,61 @@
+"""Globs, and stand-ins for a bucket and for the hub."""
+
+import shutil
+from unittest import mock
+
+import huggingface_hub
+import pytest
+from huggingface_hub.utils import filter_repo_objects
+
+from marsjax import MarsjaxError, load_tasks, storage
+
+NAMES = "data/b.csv", "data/a.csv", "data/deep/c.csv", "test[1].csv"
+
+
+@pytest.fixture
+def files(tmp_path):
+    for name in NAMES:
+        (path := tmp_path / "files" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"question,answer\nshared,1\n{path.stem},1")
+    return tmp_path / "files"
+
+
+def questions(name):
+    return " ".join(task.question for task in load_tasks(name))
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_glob_is_its_files_in_order_as_one_set(files, monkeypatch, capsys, remote):
+    monkeypatch.setattr(storage, "is_remote", lambda path: remote)
+    assert questions(files / "d*/*.csv") == "shared a b"
+    assert capsys.readouterr().err.startswith(f"note: {files}/data/b.csv: 1 tasks from 2 rows")
+    assert questions(files / "test[1].csv") == "shared test[1]"
+    assert (storage.cache_root() / "copies").exists() == remote
+    for name, cause in (
+        ("*.jsonl", "no file matches"),
+        ("data", "is a folder"),
+        ("x", "(?i)no such"),
+    ):
+        with pytest.raises(MarsjaxError, match=cause):
+            load_tasks(files / name)
+
+
+def test_the_hub(files, tmp_path, monkeypatch):
+    def download(repo_id, *, repo_type, revision, allow_patterns):
+        if (repo_id, repo_type) != ("me/sums", "dataset"):
+            raise OSError("404: not found")
+        for name in filter_repo_objects(NAMES, allow_patterns=allow_patterns):
+            (tmp_path / "snapshot" / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(files / name, tmp_path / "snapshot" / name)
+        return str(tmp_path / "snapshot")
+
+    hub = mock.create_autospec(huggingface_hub.snapshot_download, side_effect=download)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub)
+    assert questions("hf://datasets/me/sums/data/**/*.csv") == "shared a b c"
+    assert questions("hf://datasets/me/sums@refs/convert/parquet/data/*.csv") == "shared a b"
+    assert questions("hf://datasets/me/sums@v%2F1/data/b.csv") == "shared b"
+    revisions = [call.kwargs["revision"] for call in hub.call_args_list]
+    assert revisions == [None, "refs/convert/parquet", "v/1"]
+    for name, cause in ("sums", "expected hf://"), ("sums/x", "no file matches"), ("no/x", "404"):
+        with pytest.raises(MarsjaxError, match=cause):
+            load_tasks(f"hf://datasets/me/{name}")
