@@ -72,7 +72,7 @@ class Layout:
                 raise ValueError(f"{answered[0]!r} is a spreadsheet's error, {texts[0]}")
             if row.delimiter == ";" and _DECIMAL_COMMA.fullmatch(texts[0]):
                 note("with a comma in the answer, which is not read as a decimal point")
-        used = [key for _, key, below in (asked, answered) if not below]
+        used = None if asked[2] else asked[1], None if answered[2] else answered[1]
         columns = {key: row[key] for key in keys if key not in used}  # rows share `keys`' strings
         return Task(_question(question, asked[0], note), texts, columns)
 
@@ -111,6 +111,8 @@ def _key(name: str, keys: Any) -> str | None:
 def _first(row: dict[str, Any], fields: list[Field]) -> tuple[Field, Any]:
     """The first field with a value, or else the first."""
     for field in fields:
+        if type(value := row[field[1]]) is str and value[:1] not in "[{" and not field[2]:
+            return field, value  # the usual case, quickly
         if not _blank(value := _value(row, field[1], field[2])):
             return field, value
     return fields[0], _value(row, *fields[0][1:])

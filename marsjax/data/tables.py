@@ -78,7 +78,7 @@ def table_rows(file: IO[str], wanted: Wanted, tabs: bool) -> Iterator[tuple[str,
                 problem = f"a quote is left open, or is not doubled inside a cell ({error})"
                 raise BadRow(f"line {start}", problem) from error
             cells = record[0].rstrip("\n").split("\t")  # much TSV has no quoting at all
-        cells = [cell.strip() for cell in cells]
+        cells = list(map(str.strip, cells))
         if not any(cells) or cells[: len(names)] == names:  # joined files repeat their header
             continue
         try:

@@ -1,9 +1,11 @@
 """Reads tasks from files."""
 
 import collections
+import contextlib
+import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from marsjax.data.generated import generated_tasks
@@ -37,7 +39,7 @@ def load_tasks(
     layout = Layout(_names(question_column), _names(answer_column))
     tasks: _Distinct = {}
     for shown, file in local_files(name).items():
-        with reading(shown):
+        with reading(shown), _no_collection():
             summary = _read(file, layout, tasks)
         if summary:
             print(f"note: {shown}: {summary}", file=sys.stderr)
@@ -47,6 +49,18 @@ def load_tasks(
 
 def _names(column: str | Sequence[str]) -> list[str]:
     return list(filter(None, [column] if isinstance(column, str) else column))
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Rows make no cycles, and looking for some takes a fifth of a large file's time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _read(file: Path, layout: Layout, tasks: _Distinct) -> str:

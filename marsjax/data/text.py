@@ -19,7 +19,7 @@ from marsjax.errors import MarsjaxError, first_line
 
 MAX_ROW = 32_000_000  # characters; a row with a photograph in it has a few million
 MAX_DEPTH = 64
-MAX_EXPANSION, _SMALL = 200, 4_000_000  # text expands 3 to 10 times, and gzip can reach 1,000
+MAX_EXPANSION, _SMALL = 200, 1_000_000  # text expands 3 to 10 times, and gzip can reach 1,000
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",

@@ -1,3 +1,4 @@
+import gc
 import json
 import re
 
@@ -165,6 +166,7 @@ def test_errors_name_the_file_the_row_and_the_field(tmp_path, second_line, cause
     )
     with pytest.raises(MarsjaxError, match=f"tasks.jsonl, {cause}"):
         load_tasks(path)
+    assert gc.isenabled()
 
 
 def test_generated_sums_are_right_and_held_out_in_both_orders():
