@@ -1,20 +1,20 @@
-"""Whether a reply's final answer equals a reference."""
+"""Whether a reply's final answer equals a reference. docs/grading.md gives the rules."""
 
-import os
+import re
 from collections.abc import Sequence
 
-from marsjax.tools.workers import DeadlineMissed, WorkerPool
+from marsjax.tools.maths.answers import same_answer
+from marsjax.tools.maths.replies import final_answers
+from marsjax.tools.workers import DeadlineMissed
 
-_POOL = WorkerPool(
-    "marsjax.tools.math_worker", size=min(8, os.cpu_count() or 1), deadline_seconds=5
-)
+_WORKED_SOLUTION = re.compile(r"\\boxed|####|\nA:")
 
 
 def grade_math(response: str, reference: str | Sequence[str]) -> bool:
     """Whether the final answer in `response` equals `reference`, or any one of several.
 
-    Thinking is not graded, and thinking that never ends is no answer. Math-Verify compares the
-    two in a worker process; an answer that it cannot settle in 5 seconds is wrong.
+    Equality is exact. Thinking is not graded, a hedge is wrong, and so is an answer that
+    cannot be settled within the worker's limits. Safe from any thread.
     """
     references = [reference] if isinstance(reference, str) else reference
     if not (
@@ -23,14 +23,17 @@ def grade_math(response: str, reference: str | Sequence[str]) -> bool:
         and all(isinstance(each, str) for each in references)
     ):
         raise TypeError("grade_math takes a string, and a string or a list of strings")
-    answer = response.rpartition("</think>")[2]
-    if "<think>" in answer or not answer.strip():
+    reply = response.rpartition("</think>")[2]
+    if "<think>" in reply:
         return False
-    return any(_equal(answer, each) for each in references)
+    readings = final_answers(reply)
+    return any(_matches(readings, each) for each in references)
 
 
-def _equal(answer: str, reference: str) -> bool:
+def _matches(readings: list[str], reference: str) -> bool:
+    if _WORKED_SOLUTION.search(reference):
+        reference = next(iter(final_answers(reference)), "")
     try:
-        return _POOL.run(answer, reference)
+        return any(same_answer(reference, given) for given in readings)
     except DeadlineMissed:
         return False

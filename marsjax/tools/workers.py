@@ -62,11 +62,12 @@ class WorkerPool:
             self._kill(worker)
 
     def _start(self) -> subprocess.Popen[bytes]:
+        path = os.pathsep.join(map(os.path.abspath, sys.path))
         worker = subprocess.Popen(
             [sys.executable, "-P", "-m", self._module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env={**os.environ, "PYTHONPATH": path, "PYTHONHASHSEED": "0"},  # answers must repeat
             start_new_session=True,  # Ctrl-C is the parent's to handle
         )
         self._started.add(worker)

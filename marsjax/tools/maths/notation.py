@@ -1,0 +1,121 @@
+"""One spelling for the many ways to write the same maths, and splitting that respects brackets."""
+
+import itertools
+import re
+import unicodedata
+
+LONGEST = 4000  # characters in an answer
+_DEEPEST = 16  # brackets within brackets
+
+_SYMBOLS = str.maketrans(
+    dict.fromkeys("\u2212\u2010\u2011\u2012\u2013", "-")
+    | dict.fromkeys("\u00d7\u00b7\u22c5\u2219", r"\cdot ")
+    | {"\u2044": "/", "\u222a": r"\cup ", "\u211d": r"\mathbb{R}", "\u200b": "", "~": " "}
+    | {"π": r"\pi ", "θ": r"\theta ", "∞": r"\infty ", "÷": r"\div ", "±": r"\pm ", "∓": r"\mp "}
+    | {"≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "≈": r"\approx ", "∈": r"\in ", "º": "°"}
+    | {"√": r"\sqrt ", "∛": r"\sqrt[3]", "∅": r"\emptyset ", "⟨": "(", "⟩": ")", "。": "."}
+)
+_GROUP = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+\}"
+_ARGUMENT = rf"\s*+({_GROUP}|\\[a-zA-Z]++|\w)"
+_WRAPPER = re.compile(
+    r"\\(?:text(?:bf|it|rm|normal|sf|tt)?|math(?:rm|bf|it|sf)|mbox|operatorname|boldsymbol"
+    rf"|boxed|fbox|underline)\s*+({_GROUP})"
+)
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"\\\\", r"\\row "),
+        (r"\\\$", "¤"),  # a dollar, as against the "$" that opens maths
+        (r"\\(?:left|right|[bB]igg?[lr]?|displaystyle|rm|bf)(?![a-z])|\\[()\[\]!]|\$|`", ""),
+        (r"^\s*\*+|\*+[\s.]*$", ""),
+        (r"\\[,;: ]|\\q?quad|\s", " "),
+        (r" +", " "),
+        (r"(?<=\d)\{,\} ?(?=\d{3}(?!\d))", ""),
+        (
+            r"(?<![\d.^_])(?<!frac)(?<!frac )[1-9]\d{0,2}(?: \d{3})+(?!\d)",
+            lambda m: m[0].replace(" ", ""),
+        ),
+        (r"(?<=\d)\{,\}(?=\d)", "."),
+        (r"\\[dtc](frac|binom)", r"\\\1"),
+        (r"\\(le|ge|ne)q(?:slant)?(?![a-z])", r"\\\1 "),
+        (r"<=|>=|\\[lg]t\b", lambda m: {"<=": r"\le ", ">=": r"\ge ", r"\lt": "<"}.get(m[0], ">")),
+        (r"\*\*", "^"),
+        (r"\\times|\\ast|\*", r"\\cdot "),
+        (r"\^ ?(?:\\circ|\{ ?\\circ ?\})|\\(?:text)?degree", "°"),
+        (r"\\%|(?<![a-z])per ?cent\b", "%"),
+        (r"\\([lr])(angle|brace)", lambda m: dict(la="(", ra=")", lb=r"\{", rb=r"\}")[m[0][1:3]]),
+        (r"\\(?:lor|vee)\b", " or "),
+        (r"(?<![\\a-zA-Z])(sqrt|pi|sin|cos|tan|log|ln)(?![a-z])", r"\\\1"),
+        (r"(?<![\\a-zA-Z])inf(?:inity)?\b", r"\\infty"),
+        (r"(?i)\\varnothing|\\\{ ?\\\}|(?:the )?empty set|no (?:real )?solutions?", r"\\emptyset"),
+        (r"(?i)\\mathbb ?\{?R\}?|all real(?: number)?s", r"(-\\infty,\\infty)"),
+        (r"(\\sqrt(?:\[\d+\])?|\^) ?\(([^()]*)\)", r"\1{\2}"),
+        (r"(\\sqrt(?:\[\d+\])?|\^) ?(-?\d+(?:\.\d+)?|\\pi|[a-zA-Z])", r"\1{\2}"),
+        (r"_ ?(\d+|[a-zA-Z])", r"_{\1}"),
+        (rf"\\frac(?={_ARGUMENT})\s*+(\\[a-zA-Z]++|\w)", r"\\frac{\2}"),
+        (rf"(\\frac\s*+{_GROUP})\s*+(\\[a-zA-Z]++|\w)", r"\1{\2}"),
+        (r"\\begin\{([pb]matrix|array)\}(?:\{[lcr]+\})?(.*?)\\end\{\1\}", lambda m: _matrix(m[2])),
+        (r"(?<!\.)\.$", ""),
+    ]
+]
+_THOUSANDS = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!\d|,\d)")
+
+
+def normalise(text: str) -> str:
+    """Empty if the text is too long or too deeply nested to be an answer."""
+    if len(text) > LONGEST or max(_depths(text), default=0) > _DEEPEST:
+        return ""
+    # NFKC alone would turn 2² into 22, and 1½ into 11/2.
+    text = re.sub("[\u2070\u00b9\u00b2\u00b3\u2074-\u207b\u207f]+", r"^{\g<0>}", text)
+    text = re.sub("[\u2080-\u2089]+", r"_{\g<0>}", text)
+    text = re.sub("[\u00bc-\u00be\u2150-\u215e]", r" \g<0>", text).translate(_SYMBOLS)
+    text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS)
+    text = re.sub(r"(?<=\d),\\! ?(?=\d{3})", "", text)
+    while _WRAPPER.search(text):
+        text = _WRAPPER.sub(lambda m: f" {m[1][1:-1]} ", text)
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text).strip()  # type: ignore[call-overload]
+    return text
+
+
+def _matrix(body: str) -> str:
+    """A tuple of rows, so that a column equals a tuple."""
+    rows = [row for row in body.split(r"\row") if row.strip()]
+    return (
+        "(" + ", ".join(f"({row.replace('&', ', ')})" if "&" in row else row for row in rows) + ")"
+    )
+
+
+def _depths(text: str) -> list[int]:
+    """The depth after each character. Kinds of bracket are not told apart, because of [0, 1)."""
+    return list(itertools.accumulate((each in "([{") - (each in ")]}") for each in text))
+
+
+def split(text: str, separator: str) -> list[str]:
+    """Like `re.split`, outside all brackets. A separator with a group is kept."""
+    depths, parts, start = _depths(text), [], 0
+    for match in re.finditer(separator, text):
+        if depths[match.start()] == 0:
+            parts += [text[start : match.start()].strip(), *match.groups()]
+            start = match.end()
+    return [*parts, text[start:].strip()]
+
+
+def bracketed(text: str) -> tuple[str, str]:
+    """The pair of brackets around the whole text, if there is one, and what is inside."""
+    match = re.fullmatch(r"(\\\{|[(\[{])(.*?)(\\\}|[)\]}])", text)
+    if match and min(_depths(match[2]), default=0) >= 0:
+        return match[1] + match[3], match[2].strip()
+    return "", text
+
+
+def without_thousands(text: str) -> str:
+    """Brackets are left alone, since (1,200) is a pair."""
+    if re.search(r"[(\[]|\\\{", text):
+        return text
+    return _THOUSANDS.sub(lambda match: match[0].replace(",", ""), text)
+
+
+def squash(text: str) -> str:
+    """Without the spaces that mean nothing."""
+    return re.sub(r"(?<![\d ]) +| +(?![\d ])", "", text)

@@ -1,0 +1,147 @@
+"""Whether two single values are equal: their units, then exact numbers, then the worker."""
+
+import os
+import re
+import string
+from decimal import Decimal
+from fractions import Fraction
+
+from marsjax.tools.maths.notation import bracketed, squash
+from marsjax.tools.workers import WorkerPool
+
+# The worker stops itself by processor time, which load does not change. This is the backstop.
+POOL = WorkerPool("marsjax.tools.maths.worker", min(8, os.cpu_count() or 1), deadline_seconds=60)
+
+_SCALES = dict(dozen=12, hundred=100, thousand=10**3, million=10**6, billion=10**9, trillion=10**12)
+_NUMERALS = "zero one two three four five six seven eight nine ten eleven twelve".split()
+_UNITS = {
+    name: names.split("/")[0]
+    for names in (
+        "mm/millimeter/millimetre cm/centimeter/centimetre m/meter/metre km/kilometer/kilometre "
+        "in/inch/inches ft/foot/feet yd/yard mi/mile mg/milligram g/gram kg/kilogram lb/pound "
+        "oz/ounce ml/milliliter/millilitre l/liter/litre s/sec/second min/minute h/hr/hour day "
+        "week month yr/year °/deg/degree rad/radian ¤/dollar/usd cent/¢ €/euro £ ¥ mph kph am pm "
+        "c/celsius f/fahrenheit per sq/square/squared cu/cubic/cubed"
+    ).split()
+    for name in names.split("/")
+}
+# Words after a number that change its value, or take it back.
+_NO_UNIT = (
+    "or|not|maybe|perhaps|possibly|least|most|than|plus|minus|negative|below|squared|cubed|root"
+    "|factorial|half|halves|thirds?|quarter|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths?"
+    f"|wrong|incorrect|[a-z]+illions?|{'|'.join(_NUMERALS)}"
+)
+QUALIFIER = "|".join(
+    [*_SCALES, "percent|squared|cubed|factorial|and a half|at (?:least|most)|thirds|[a-z]+illion"]
+    + [f"{name}s?" for name in _UNITS if len(name) > 1 and name != "in"]
+)
+"""The words of running text that belong to the number before them."""
+
+_UNIT = re.compile(r"(?:(?<![a-zA-Z\\])[a-zA-Z]++\.?|[°%¢€¤])(?:[a-zA-Z °/.'-]|\^\{-?\d\})*+$")
+_DECIMAL = r"(?:\d++\.?\d*+|\.\d++)"
+
+
+def same_value(reference: str, given: str) -> bool:
+    (reference, unit), (given, given_unit) = _measure(reference), _measure(given)
+    if unit and given_unit and unit != given_unit:
+        return False
+    if unit != given_unit and "%" in (unit, given_unit):
+        percent, other = (reference, given) if unit else (given, reference)
+        share, plain = number(percent), number(other)
+        if share is None or plain is None:
+            return _same_amount(other, rf"\frac{{{percent}}}{{100}}")
+        # "What percentage?" may be answered 35, but 0.35 is never 0.35%.
+        return share == 100 * plain or (share == plain and abs(plain) >= 1)
+    return _same_amount(reference, given)
+
+
+def _same_amount(reference: str, given: str) -> bool:
+    if squash(reference) == squash(given):
+        return True
+    if based := re.fullmatch(r"0*([\dA-F]+) ?(_\{\d+\})", reference):
+        return squash(given).lstrip("0").upper() in (based[1], based[1] + based[2])
+    expected, found = number(reference), number(given)
+    if expected is not None and found is not None:
+        return expected == found
+    if expected is not None and is_arithmetic(given):
+        return False  # or echoing the question would earn the reward
+    return same_expression("value", _exact(reference, expected), _exact(given, found))
+
+
+def same_expression(relation: str, reference: str, given: str) -> bool:
+    """Asks the worker, unless either is something that its parser would misread."""
+    for text in (reference, given):
+        bare = re.sub(r"\\[a-zA-Z]+", " ", text)
+        if not text or re.search(r"[a-zA-Z]{4}|\d_|\d +[\d.]|\.\d*\.|[^-+/^_!|.\w (){}\[\]]", bare):
+            return False
+    return POOL.run(relation, reference, given)
+
+
+def _exact(text: str, value: Fraction | None) -> str:
+    """Mixed numbers and the like are spelt out. Decimal has no limit on digits, as str has."""
+    if value is None:
+        return text
+    return rf"\frac{{{Decimal(value.numerator)}}}{{{Decimal(value.denominator)}}}"
+
+
+def is_arithmetic(text: str) -> bool:
+    """Whether it has plain numbers and the four operations alone."""
+    return bool(re.fullmatch(r"(?:[-+/\d. (){}\[\]]|\\(?:cdot|div|frac))++", text))
+
+
+def is_word(text: str) -> bool:
+    """As against a product of letters, such as "xy" or "abc"."""
+    return text.isalpha() and len(text) > 2 and text.lower() not in string.ascii_lowercase
+
+
+def _measure(text: str) -> tuple[str, str]:
+    """The amount, and its unit in a standard spelling."""
+    text, _, currency = re.sub(r"^(-?) ?([¤€£¥]) ?(.*)", r"\1\3\n\2", text).partition("\n")
+    match = _UNIT.search(text)
+    if not match or not (amount := text[: match.start()].strip()) or amount[-1] in "+-/^_":
+        return text, currency
+    tail = re.sub(r"\b([ap])\.m\b", r"\1m", match[0].lower()).replace("/", " per ")
+    tail = re.sub(r"(\w+) ?(?:\^\{2\}|squared)", r"sq \1", tail).replace("mph", "mi per h")
+    tail = re.sub(r"(\w+) ?(?:\^\{3\}|cubed)", r"cu \1", tail)
+    words = re.findall(r"[a-z]+|[^\s.]", tail)
+    while words and words[0] in _SCALES and (value := number(amount)) is not None:
+        amount = _exact(amount, value * _SCALES[words.pop(0)])
+    names = [_UNITS.get(word) or _UNITS.get(word.removesuffix("s")) for word in words]
+    if words and words[0] not in "°%¢€¤":
+        spaced = text[match.start() - 1] == " "
+        known = names[0] and (len(words[0]) > 1 or (spaced and words[0] in "mglsh"))
+        if not (known or (spaced and is_word(words[0]))):
+            return text, currency
+    if any(re.fullmatch(_NO_UNIT, word) or word.removesuffix("s") in _SCALES for word in words):
+        return text, currency
+    unit = " ".join(name or word.removesuffix("s") for name, word in zip(names, words, strict=True))
+    return amount, currency or unit
+
+
+def number(text: str) -> Fraction | None:
+    """The value of an integer, decimal, fraction, mixed number or scientific notation."""
+    if re.fullmatch(_DECIMAL, text := text.strip()):
+        return Fraction(Decimal(text))
+    brackets, inside = bracketed(text)
+    if brackets in ("()", "{}"):
+        return number(inside)
+    if text.lower() in _NUMERALS:
+        return Fraction(_NUMERALS.index(text.lower()))
+    if match := re.fullmatch(r"([-+]) ?([^-+ ].*)", text):
+        value = number(match[2])
+        return value and (-value if match[1] == "-" else value)
+    if match := re.fullmatch(r"(\d++) ?(\\frac ?\{\d+\} ?\{\d+\}|(?<= )\d+/\d+)", text):
+        part = number(match[2])
+        return Fraction(Decimal(match[1])) + part if part and part < 1 else None
+    text = squash(text)
+    if match := re.fullmatch(r"\\frac\{([^{}]+)\}\{([^{}]+)\}|([\d.]+)/(-?[\d.]+)", text):
+        top, bottom = number(match[1] or match[3]), number(match[2] or match[4])
+        return top / bottom if top is not None and bottom else None
+    if match := re.fullmatch(rf"({_DECIMAL})(?:[eE]|\\cdot10\^\{{)([-+]?\d{{1,4}})\}}?", text):
+        return Fraction(Decimal(f"{match[1]}e{match[2]}"))
+    repeating = r"\\(?:overline|bar)\{?(\d+)\}?|\((\d+)\)|\\dot\{?(\d)\}?(?:(\d*)\\dot\{?(\d)\}?)?"
+    if match := re.fullmatch(rf"(\d*+\.(\d*+))(?:{repeating})", text):
+        cycle = "".join(filter(None, match.groups()[2:]))
+        rest = Fraction(Decimal(cycle)) / (10 ** len(cycle) - 1) / 10 ** len(match[2])
+        return Fraction(Decimal(f"0{match[1]}")) + rest
+    return None
