@@ -7,18 +7,22 @@ from marsjax.tools.maths.notation import bracketed, normalise, split, squash, wi
 from marsjax.tools.maths.numbers import is_arithmetic, is_word, number, same_expression, same_value
 
 _LONGEST_LIST = 100
+_INTEGER = re.compile(r"-?[0-9]{1,100}")
 _SEPARATOR = r"[,;] *(?:(?:and|or)\b)?|\b(?:and|or)\b"
 _LETTER = r"(?:[a-zA-Z]|\\(?!pi|infty)[a-z]+)(?:_\{\w+\})?"
 _NAME = re.compile(
     rf"(?:m? ?\\angle )?(?:{_LETTER}|[A-Z]+|[a-zA-Z ]{{4,}})(?:\^\{{-1\}}|')?(?:\([^()]*\))?"
     rf"|\((?:{_LETTER}, ?)+{_LETTER}\)"
 )
+_UNKNOWN = re.compile(r"(?<![a-zA-Z\\])[a-df-zA-Z]|\\(?:alpha|beta|theta|lambda)")
 _ORDER = r"(<|>|\\[lgn]e(?![a-z]))"
 _FLIPPED = {">": "<", r"\ge": r"\le"}
 _CHOICE = re.compile(r"(?i:(?:option|choice) +)?(?:\( *([A-Ja-j]) *\)|([A-J]) *(?:[:.)]|$))(.*)")
 
 
 def same_answer(reference: str, given: str) -> bool:
+    if _INTEGER.fullmatch(reference) and _INTEGER.fullmatch(given):  # most answers, at once
+        return int(reference) == int(given)
     reference, given = normalise(reference), normalise(given)
     return bool(reference and given) and _same(reference, given)
 
@@ -69,6 +73,8 @@ def _members(text: str) -> list[str]:
     """The items of a list or a set, with each ± written out."""
     brackets, inside = bracketed(_sides(text)[1] if text.endswith(r"\}") else text)
     items = split(inside if brackets in (r"\{\}", "{}") else text, _SEPARATOR)
+    if brackets == r"\{\}":
+        items = list(dict.fromkeys(items))
     signs = [("+", "-"), ("-", "+")]
     return [
         re.sub(r"\\pm ?", plus, re.sub(r"\\mp ?", minus, item))
@@ -81,7 +87,8 @@ def _by_name(items: list[str]) -> list[str]:
     """In the order of their unknowns, if each has its own, as in "y = 2, x = 1"."""
     names = {_sides(item)[0] for item in items}
     several = len({name.partition("_")[0] for name in names}) > 1
-    return sorted(items) if several and "" not in names and len(names) == len(items) else []
+    named = several and "" not in names and len(names) == len(items)
+    return sorted(items, key=lambda item: item.lstrip("\\")) if named else []
 
 
 def _tuple(text: str) -> tuple[str, list[str]]:
@@ -98,31 +105,30 @@ def _region(text: str) -> tuple[str, list[str]]:
     text = re.sub(r"^\\\{ ?[a-z] ?(?:\\in[^|:]*?)?(?:\||:|\\mid)(.*)\\\}$", r"\1", text).strip()
     if match := re.fullmatch(r"\(-\\infty,\\infty\) ?(?:\\setminus|-) ?\\\{([^,]*)\\\}", text):
         return "", [rf"(-\infty, {match[1]})", rf"({match[1]}, \infty)"]
-    if match := re.fullmatch(rf"({_LETTER}) ?\\in(?![a-z]) ?((?!\\\{{).*)", text):
+    if match := re.fullmatch(rf"({_LETTER}) ?\\in(?![a-z]) ?+((?!\\\{{).*)", text):
         return match[1], split(match[2], r"\\cup")
-    variables, intervals = set(), []
-    for part in split(text, r",? \bor\b"):
-        chain = _ascending(part)
-        places = [i for i, side in enumerate(chain) if i % 2 == 0 and re.fullmatch(_LETTER, side)]
-        if len(chain) == 5 and 2 in places and r"\ne" not in chain:
-            pass
-        elif (
-            len(chain) == 3
-            and len(places) == 1
-            and not re.search(r"\b[a-z]\b|\d[a-z]", chain[2 - places[0]])
-        ):
-            if chain[1] == r"\ne":
-                gap = chain[2 - places[0]]
-                return chain[places[0]], [rf"(-\infty, {gap})", rf"({gap}, \infty)"]
-            chain = [*chain, "<", r"\infty"] if places[0] else [r"-\infty", "<", *chain]
-        else:
-            return "", split(text, r"\\cup")
-        low, above, variable, below, high = chain
-        variables.add(variable)
-        intervals.append(
-            f"{'(' if above == '<' else '['}{low}, {high}{')' if below == '<' else ']'}"
-        )
-    return " ".join(sorted(variables)), intervals
+    if match := re.fullmatch(rf"({_LETTER}) ?\\ne ([^,]*)", text):
+        return match[1], [rf"(-\infty, {match[2]})", rf"({match[2]}, \infty)"]
+    variables, intervals = zip(*map(_interval, split(text, r",? \bor\b")), strict=True)
+    if all(variables):
+        return " ".join(sorted(set(variables))), list(intervals)
+    return "", split(text, r"\\cup")
+
+
+def _interval(text: str) -> tuple[str, str]:
+    """The unknown and its range in "x > 1", "1 < x < 2" or "x > 1 and x < 2". Else blanks."""
+    chains = [_ascending(part) for part in split(text, r"\band\b")]
+    chain, *rest = sorted(chains, key=lambda each: bool(re.fullmatch(_LETTER, each[0])))
+    for upper in rest:
+        chain = chain + upper[1:] if chain[-1] == upper[0] else [text]
+    if len(chain) == 3 and not _UNKNOWN.search(chain[0]):
+        chain = [*chain, "<", r"\infty"]
+    elif len(chain) == 3 and not _UNKNOWN.search(chain[2]):
+        chain = [r"-\infty", "<", *chain]
+    if len(chain) != 5 or r"\ne" in chain or not re.fullmatch(_LETTER, chain[2]):
+        return "", ""
+    low, above, variable, below, high = chain
+    return variable, f"{'(' if above == '<' else '['}{low}, {high}{')' if below == '<' else ']'}"
 
 
 def _ascending(text: str) -> list[str]:
@@ -136,17 +142,18 @@ def _ascending(text: str) -> list[str]:
 def _sides(text: str) -> tuple[str, str]:
     """The name that a value is given, if any, and the value, without the working that led to it."""
     exact, *rounded = split(text, r"\\approx")
+    if len(rounded) > 1 or len(split(text, _SEPARATOR)) > 1:
+        return "", text
     if rounded and (not exact or _NAME.fullmatch(exact)):
-        exact = f"{exact}={rounded[0]}".lstrip("=")
+        exact = f"{exact}={rounded[0]}"
     sides = split(exact, r"=|\\in(?![a-z])")
-    if len(sides) == 1 or len(split(text, _SEPARATOR)) > 1:
-        return "", exact if len(rounded) < 2 and len(split(text, _SEPARATOR)) == 1 else text
+    if len(sides) == 1:
+        return "", exact
     if _NAME.fullmatch(sides[-1]) and number(sides[0]) is not None:
         sides.reverse()
     name = sides.pop(0) if _NAME.fullmatch(sides[0]) or not sides[0] else ""
     plain = [side for side in sides if number(side) is not None]
-    unknowns = re.search(r"(?<![a-zA-Z\\])[a-zA-Z](?![a-zA-Z])", sides[0])
-    if len(set(map(number, plain))) > 1 or (unknowns and not name):
+    if len(set(map(number, plain))) > 1 or (not name and _UNKNOWN.search(sides[0])):
         return "", text
     return squash(name), plain[-1] if plain and is_arithmetic(sides[-1]) else sides[-1]
 
@@ -166,13 +173,15 @@ def _same_item(reference: str, given: str) -> bool:
     if re.search(_ORDER, value + given_value):
         return _same_relation(reference, given)
     (brackets, parts), (given_brackets, given_parts) = _tuple(value), _tuple(given_value)
+    if not name and len(order := re.findall("[a-z]+", given_name)) == len(given_parts):
+        given_parts = [part for _, part in sorted(zip(order, given_parts, strict=True))]
     if brackets == r"\{\}":
         return brackets == given_brackets and _paired(parts, given_parts)
     if brackets or given_brackets:
         return brackets == given_brackets and _in_order(parts, given_parts)
-    if value.lower() == "no" or all(map(str.isalpha, value.split())) and is_word(squash(value)):
-        if number(value) is None:
-            return _words(value) == _words(given_value)
+    worded = value.lower() == "no" or all(map(is_word, value.split()[-1:]))
+    if worded and squash(value).isalpha() and number(value) is None:
+        return _words(value) == _words(given_value)
     return same_value(value, given_value)
 
 

@@ -15,11 +15,17 @@ _SYMBOLS = str.maketrans(
     | {"≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "≈": r"\approx ", "∈": r"\in ", "º": "°"}
     | {"√": r"\sqrt ", "∛": r"\sqrt[3]", "∅": r"\emptyset ", "⟨": "(", "⟩": ")", "。": "."}
 )
-_GROUP = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+\}"
-_ARGUMENT = rf"\s*+({_GROUP}|\\[a-zA-Z]++|\w)"
+GROUP = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+\}"
+_ARGUMENT = rf"\s*+({GROUP}|\\[a-zA-Z]++|\w)"
 _WRAPPER = re.compile(
     r"\\(?:text(?:bf|it|rm|normal|sf|tt)?|math(?:rm|bf|it|sf)|mbox|operatorname|boldsymbol"
-    rf"|boxed|fbox|underline)\s*+({_GROUP})"
+    rf"|boxed|fbox|underline)\s*+({GROUP})"
+)
+_LETTERED = "m:meter s:second h:hour g:gram L:liter N:newton J:joule V:volt W:watt K:kelvin"
+UNIT_LETTERS = dict(each.split(":") for each in _LETTERED.split())
+# A letter after a value is an unknown, unless it is set upright.
+_UNIT_LETTER = re.compile(
+    rf"((?:\d|\}}|\\pi)(?:\\[, ]| )*+\\(?:text|mathrm|mbox)\{{ *+)([{''.join(UNIT_LETTERS)}])\b"
 )
 _REWRITES = [
     (re.compile(pattern), replacement)
@@ -27,24 +33,26 @@ _REWRITES = [
         (r"\\\\", r"\\row "),
         (r"\\\$", "¤"),  # a dollar, as against the "$" that opens maths
         (r"\\(?:left|right|[bB]igg?[lr]?|displaystyle|rm|bf)(?![a-z])|\\[()\[\]!]|\$|`", ""),
-        (r"^\s*\*+|\*+[\s.]*$", ""),
+        (r"\\(?:text)?color\{\w+\}|^\s*\*+|\*+[\s.]*$", ""),
         (r"\\[,;: ]|\\q?quad|\s", " "),
         (r" +", " "),
         (r"(?<=\d)\{,\} ?(?=\d{3}(?!\d))", ""),
-        (
-            r"(?<![\d.^_])(?<!frac)(?<!frac )[1-9]\d{0,2}(?: \d{3})+(?!\d)",
-            lambda m: m[0].replace(" ", ""),
-        ),
+        (r"(?<![\d.^_])[1-9]\d{0,2}(?: \d{3})+(?!\d)", lambda m: m[0].replace(" ", "")),
         (r"(?<=\d)\{,\}(?=\d)", "."),
-        (r"\\[dtc](frac|binom)", r"\\\1"),
+        (r"(?<![^{])([^{}]*)\\over(?![a-z])([^{}]*)", r"\\frac{\1}{\2}"),
+        (r"\\[lc]?dots", "..."),
+        (r"\\(?:[dtcs]|nice)(frac|binom)", r"\\\1"),
         (r"\\(le|ge|ne)q(?:slant)?(?![a-z])", r"\\\1 "),
         (r"<=|>=|\\[lg]t\b", lambda m: {"<=": r"\le ", ">=": r"\ge ", r"\lt": "<"}.get(m[0], ">")),
         (r"\*\*", "^"),
+        (r"\b(?:minus|negative) (?=\d)", "-"),
         (r"\\times|\\ast|\*", r"\\cdot "),
-        (r"\^ ?(?:\\circ|\{ ?\\circ ?\})|\\(?:text)?degree", "°"),
+        (r"\^ ?(?:\\circ|\{ ?(?:\\circ|o) ?\})|\\(?:text)?degree", "°"),
         (r"\\%|(?<![a-z])per ?cent\b", "%"),
-        (r"\\([lr])(angle|brace)", lambda m: dict(la="(", ra=")", lb=r"\{", rb=r"\}")[m[0][1:3]]),
+        (r"\\([lr])angle", lambda m: "(" if m[1] == "l" else ")"),
+        (r"\\([lr])brace", lambda m: r"\{" if m[1] == "l" else r"\}"),
         (r"\\(?:lor|vee)\b", " or "),
+        (r"\\(?:land|wedge)\b", " and "),
         (r"(?<![\\a-zA-Z])(sqrt|pi|sin|cos|tan|log|ln)(?![a-z])", r"\\\1"),
         (r"(?<![\\a-zA-Z])inf(?:inity)?\b", r"\\infty"),
         (r"(?i)\\varnothing|\\\{ ?\\\}|(?:the )?empty set|no (?:real )?solutions?", r"\\emptyset"),
@@ -53,9 +61,10 @@ _REWRITES = [
         (r"(\\sqrt(?:\[\d+\])?|\^) ?(-?\d+(?:\.\d+)?|\\pi|[a-zA-Z])", r"\1{\2}"),
         (r"_ ?(\d+|[a-zA-Z])", r"_{\1}"),
         (rf"\\frac(?={_ARGUMENT})\s*+(\\[a-zA-Z]++|\w)", r"\\frac{\2}"),
-        (rf"(\\frac\s*+{_GROUP})\s*+(\\[a-zA-Z]++|\w)", r"\1{\2}"),
+        (rf"(\\frac\s*+{GROUP})\s*+(\\[a-zA-Z]++|\w)", r"\1{\2}"),
         (r"\\begin\{([pb]matrix|array)\}(?:\{[lcr]+\})?(.*?)\\end\{\1\}", lambda m: _matrix(m[2])),
         (r"(?<!\.)\.$", ""),
+        (r"^\](?=.*,)|(?<=[^\\])\[$", lambda m: "(" if m[0] == "]" else ")"),
     ]
 ]
 _THOUSANDS = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!\d|,\d)")
@@ -71,6 +80,7 @@ def normalise(text: str) -> str:
     text = re.sub("[\u00bc-\u00be\u2150-\u215e]", r" \g<0>", text).translate(_SYMBOLS)
     text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS)
     text = re.sub(r"(?<=\d),\\! ?(?=\d{3})", "", text)
+    text = _UNIT_LETTER.sub(lambda match: match[1] + UNIT_LETTERS[match[2]], text)
     while _WRAPPER.search(text):
         text = _WRAPPER.sub(lambda m: f" {m[1][1:-1]} ", text)
     for pattern, replacement in _REWRITES:
@@ -80,10 +90,8 @@ def normalise(text: str) -> str:
 
 def _matrix(body: str) -> str:
     """A tuple of rows, so that a column equals a tuple."""
-    rows = [row for row in body.split(r"\row") if row.strip()]
-    return (
-        "(" + ", ".join(f"({row.replace('&', ', ')})" if "&" in row else row for row in rows) + ")"
-    )
+    rows = [row.replace("&", ", ") for row in body.split(r"\row") if row.strip()]
+    return "({})".format(", ".join(f"({row})" if "&" in body else row for row in rows))
 
 
 def _depths(text: str) -> list[int]:

@@ -6,13 +6,14 @@ import string
 from decimal import Decimal
 from fractions import Fraction
 
-from marsjax.tools.maths.notation import bracketed, squash
+from marsjax.tools.maths.notation import GROUP, UNIT_LETTERS, bracketed, squash
 from marsjax.tools.workers import WorkerPool
 
 # The worker stops itself by processor time, which load does not change. This is the backstop.
 POOL = WorkerPool("marsjax.tools.maths.worker", min(8, os.cpu_count() or 1), deadline_seconds=60)
 
-_SCALES = dict(dozen=12, hundred=100, thousand=10**3, million=10**6, billion=10**9, trillion=10**12)
+_SCALES = {"dozen": 12, "hundred": 100, "thousand": 1000}
+_SCALES |= {"million": 10**6, "billion": 10**9, "trillion": 10**12}
 _NUMERALS = "zero one two three four five six seven eight nine ten eleven twelve".split()
 _UNITS = {
     name: names.split("/")[0]
@@ -21,7 +22,7 @@ _UNITS = {
         "in/inch/inches ft/foot/feet yd/yard mi/mile mg/milligram g/gram kg/kilogram lb/pound "
         "oz/ounce ml/milliliter/millilitre l/liter/litre s/sec/second min/minute h/hr/hour day "
         "week month yr/year °/deg/degree rad/radian ¤/dollar/usd cent/¢ €/euro £ ¥ mph kph am pm "
-        "c/celsius f/fahrenheit per sq/square/squared cu/cubic/cubed"
+        "hz pa kw kj c/celsius f/fahrenheit per sq/square/squared cu/cubic/cubed"
     ).split()
     for name in names.split("/")
 }
@@ -29,7 +30,7 @@ _UNITS = {
 _NO_UNIT = (
     "or|not|maybe|perhaps|possibly|least|most|than|plus|minus|negative|below|squared|cubed|root"
     "|factorial|half|halves|thirds?|quarter|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths?"
-    f"|wrong|incorrect|[a-z]+illions?|{'|'.join(_NUMERALS)}"
+    f"|wrong|incorrect|(?:[a-z]+illion|{'|'.join([*_NUMERALS, *_SCALES])})s?"
 )
 QUALIFIER = "|".join(
     [*_SCALES, "percent|squared|cubed|factorial|and a half|at (?:least|most)|thirds|[a-z]+illion"]
@@ -45,6 +46,8 @@ def same_value(reference: str, given: str) -> bool:
     (reference, unit), (given, given_unit) = _measure(reference), _measure(given)
     if unit and given_unit and unit != given_unit:
         return False
+    if {unit, given_unit} == {"°", ""} and r"\pi" in reference:
+        return False  # a bare multiple of π is in radians
     if unit != given_unit and "%" in (unit, given_unit):
         percent, other = (reference, given) if unit else (given, reference)
         share, plain = number(percent), number(other)
@@ -71,7 +74,7 @@ def _same_amount(reference: str, given: str) -> bool:
 def same_expression(relation: str, reference: str, given: str) -> bool:
     """Asks the worker, unless either is something that its parser would misread."""
     for text in (reference, given):
-        bare = re.sub(r"\\[a-zA-Z]+", " ", text)
+        bare = re.sub(r"\\[a-zA-Z]+", "+", text)
         if not text or re.search(r"[a-zA-Z]{4}|\d_|\d +[\d.]|\.\d*\.|[^-+/^_!|.\w (){}\[\]]", bare):
             return False
     return POOL.run(relation, reference, given)
@@ -91,7 +94,8 @@ def is_arithmetic(text: str) -> bool:
 
 def is_word(text: str) -> bool:
     """As against a product of letters, such as "xy" or "abc"."""
-    return text.isalpha() and len(text) > 2 and text.lower() not in string.ascii_lowercase
+    sayable = len(text) > 2 and not set(text.lower()).isdisjoint("aeiouy")
+    return text.isalpha() and sayable and text.lower() not in string.ascii_lowercase
 
 
 def _measure(text: str) -> tuple[str, str]:
@@ -106,16 +110,16 @@ def _measure(text: str) -> tuple[str, str]:
     words = re.findall(r"[a-z]+|[^\s.]", tail)
     while words and words[0] in _SCALES and (value := number(amount)) is not None:
         amount = _exact(amount, value * _SCALES[words.pop(0)])
-    names = [_UNITS.get(word) or _UNITS.get(word.removesuffix("s")) for word in words]
-    if words and words[0] not in "°%¢€¤":
-        spaced = text[match.start() - 1] == " "
-        known = names[0] and (len(words[0]) > 1 or (spaced and words[0] in "mglsh"))
-        if not (known or (spaced and is_word(words[0]))):
-            return text, currency
-    if any(re.fullmatch(_NO_UNIT, word) or word.removesuffix("s") in _SCALES for word in words):
+    first, spaced = re.findall(r"[a-zA-Z]+|.", match[0])[0], text[match.start() - 1] == " "
+    if first in UNIT_LETTERS:
+        is_unit = spaced and number(amount) is not None
+    else:
+        known = len(first) > 1 and not _UNITS.keys().isdisjoint([first.lower(), first.rstrip("s")])
+        is_unit = known or not first.isalpha() or (spaced and is_word(first))
+    if not is_unit or any(re.fullmatch(_NO_UNIT, word) for word in words):
         return text, currency
-    unit = " ".join(name or word.removesuffix("s") for name, word in zip(names, words, strict=True))
-    return amount, currency or unit
+    stems = [word if word in _UNITS else word.removesuffix("s") for word in words]
+    return amount, currency or " ".join(_UNITS.get(stem, stem) for stem in stems)
 
 
 def number(text: str) -> Fraction | None:
@@ -134,11 +138,13 @@ def number(text: str) -> Fraction | None:
         part = number(match[2])
         return Fraction(Decimal(match[1])) + part if part and part < 1 else None
     text = squash(text)
-    if match := re.fullmatch(r"\\frac\{([^{}]+)\}\{([^{}]+)\}|([\d.]+)/(-?[\d.]+)", text):
+    if match := re.fullmatch(rf"\\frac({GROUP})({GROUP})|([\d.]+)/(-?[\d.]+)", text):
         top, bottom = number(match[1] or match[3]), number(match[2] or match[4])
         return top / bottom if top is not None and bottom else None
     if match := re.fullmatch(rf"({_DECIMAL})(?:[eE]|\\cdot10\^\{{)([-+]?\d{{1,4}})\}}?", text):
         return Fraction(Decimal(f"{match[1]}e{match[2]}"))
+    if len(text) < 40:  # 0.333... or 0.1818...
+        text = re.sub(r"(\.\d*?)(?:(\d)\2{2,}|(\d{2,}?)\3+)\.\.\.$", r"\1(\2\3)", text)
     repeating = r"\\(?:overline|bar)\{?(\d+)\}?|\((\d+)\)|\\dot\{?(\d)\}?(?:(\d*)\\dot\{?(\d)\}?)?"
     if match := re.fullmatch(rf"(\d*+\.(\d*+))(?:{repeating})", text):
         cycle = "".join(filter(None, match.groups()[2:]))

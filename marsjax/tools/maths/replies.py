@@ -13,7 +13,7 @@ _NEAR = 120  # characters either side of an answer in which a hedge counts
 
 _BOX_OR_BRACE = re.compile(
     r"(?P<box>\\(?:boxed|fbox|framebox)(?![a-z])\s*+)"
-    r"(?:\{|(?P<bare>[-\w\\](?:[^\s${}]|\{[^\s{}]*+\})*+))?|\\[\\{}]|[{}]"
+    r"(?:\{|(?P<bare>[-\d\\A-E](?:[^\s${}]|\{[^\s{}]*+\})*+))?|\\[\\{}]|[{}]"
 )
 _MARKER = re.compile(
     r"^[ \t]*+A:|(?<!#)####(?!#| *+[*a-z]{3}| *+\d++\. [a-z*])|<answer>"
@@ -24,8 +24,9 @@ _SENTENCE_END = re.compile(r"\n|(?<=[.?])(?<!\b[A-E]\.)(?<!\.\.)\s|</answer>|$")
 _PROSE = re.compile(
     r"(?P<maths>\$\$[^$]++\$\$|\$(?![\d.,]++ +[a-z]{2})[^$]++\$(?!\d)|\\[(\[].{1,400}?\\[)\]]"
     r"|\\(?:text\w*+|math\w++|mbox|begin|end)\{[^{}]*+\}|\\[a-zA-Z]++"
+    r"|\b(?:minus|negative|plus|times)(?= \d)"
     r"|\b(?:sqrt|pi|sin|cos|tan|log|ln)\b|(?<=\d)(?: \d{3}(?!\d))++| \d++/\d)"
-    r"|[a-zA-Z]{2,}+(?:['\u2019][a-z]++)?|\b(?:I|a(?= [a-z]{2}))\b|: |>>|[;\"\u2014\u4e00-\u9fff]"
+    r"|[a-zA-Z]{2,}+(?:['\u2019][a-z]++)?|\b(?:I|a(?= [a-z]{2}))\b|: |>>|[?;\"\u2014\u4e00-\u9fff]"
     r"|(?<=\d) ++(?=\d)| (?=\((?:[a-z]{2}|i\.e))|,(?= \d++ [a-z]{2})"
 )
 _VALUE = re.compile(r"[\d\u00bc-\u00be\u2150-\u215e\u03c0\u221e]|\\[a-z(\[]|\$.+\$")
@@ -33,29 +34,39 @@ _JOINER = re.compile(r",? *+(?:and|or) *+")
 _QUALIFIERS = re.compile(rf"(?: ?(?:{QUALIFIER})\b(?:\^\d|/[a-z]++|[\u00b2\u00b3])?)*+", re.I)
 
 _FILLER = (
-    r"(?:[\s$*:,(\[\\]|\b(?:the|final|correct|answer|result|is|it|it's|be|equals?|to|exactly"
-    r"|think|believe|sure|that|whether|if|also|even|maybe|perhaps|possibly|could|might)\b)*+"
+    r"(?:[\s$*:,(\[\\]|\b(?:the|final|correct|answer|result|is|it|it's|be|equals?|to|exactly|else"
+    r"|think|believe|say|sure|that|whether|if|also|even|maybe|perhaps|possibly|could|might)\b)*+"
 )
 _MAYBE = r"\b(?:or|maybe|perhaps|possibly|alternatively|might|(?:could|may|can)(?= be| also))\b"
 _BOUND = r"\b(?:at (?:least|most)|than|up to|over|under|above|below|between|either|exceeds)"
-_DENIED = re.compile(rf"(?:\b(?:not|never|cannot|nor)|n['\u2019]t|\\neq?|\u2260){_FILLER}$", re.I)
-_DOUBTED = re.compile(rf"(?:{_MAYBE}|{_BOUND}|\bbetween \S+ and|\d to){_FILLER}$", re.I)
+_NOT = r"\b(?:not|never|cannot|nor|doubt|unlikely|unsure|except|(?:any|every)thing but|rules? out)"
+_DENIED = re.compile(rf"(?:{_NOT}|n['\u2019]t|\\neq?|\u2260){_FILLER}$", re.IGNORECASE)
+_DOUBTED = re.compile(
+    rf"(?:{_MAYBE}|{_BOUND}|\bbetween \S+ and|\d to){_FILLER}$"
+    r"|(?:\d[^.\n\d]{0,20}\bor|\bmaybe|\bperhaps|\bpossibly|\bmight|\bdoubt|\bunsure|\bnot sure)\b"
+    r"(?:(?!\b(?:so|thus|hence|therefore)\b)[^.?!\n])*+$",
+    re.IGNORECASE,
+)
 _RIVAL_BEFORE = re.compile(rf"(?<![\w.])(-?[\d./]*\d|\b[A-E])[\s$,]+(?:or|OR)\b{_FILLER}$")
 _CLOSERS = r"(?:[\s$*]|\\[)\]])*+"
 _RIVAL_AFTER = re.compile(
-    rf"{_CLOSERS}(?P<unit>(?!or\b)[a-z]++)?[\s,.;(]*+(?:but |though |although )?(?:it )?(?:{_MAYBE})"
+    rf"{_CLOSERS}(?P<unit>(?!or\b)[a-z]++)?[\s,.;(]*+(?:but |(?:al)?though )?(?:it )?{_MAYBE}"
     rf"{_FILLER}(?P<rival>-?\d[\d./]*+\\?%?|(?-i:[A-E])\b|(?:more|less|fewer)\b)"
     r"\$?(?: (?P<other_unit>[a-z]++))?",
     re.IGNORECASE,
 )
 _WITHDRAWN = re.compile(
-    rf"^{_CLOSERS}(?:\?|is(?: not|n't) (?:the|right|correct)|(?:is|was) (?:wrong|incorrect))"
+    rf"^{_CLOSERS}(?:is(?: not|n't) (?:the|right|correct)|(?:is|was) (?:wrong|incorrect))"
     r"|\b(?:that|this|which|it)(?:'s| is| was) (?:wrong|incorrect|not (?:right|correct))"
     r"|\b(?:cannot|can't|not sure|don't know)(?: tell| decide| say)? which",
     re.IGNORECASE,
 )
 _CORRECTION = re.compile(r"\b(?:wait|actually|no|wrong|mistake|correct\w*|instead|final)\b", re.I)
-_ONLY_JOINS = re.compile(r"(?:\W|\\[a-z]++|\band\b|\b\w(?:_\w)?\b)*+", re.IGNORECASE)
+_ONLY_JOINS = re.compile(r"(?![\s$]*=)(?:\\(?:q?quad|text)|\W|\band\b|\b\w(?:_\w)?\b)*+")
+_CHOICE = re.compile(
+    r"(?:[Oo]ption |[Cc]hoice )?(?!A (?!or|and|is|because|since)[a-z])"
+    r"(\(?[A-E]\)?)(?=[:.,)*]| [^-+=]|$)"
+)
 
 
 def final_answers(reply: str) -> list[str]:
@@ -90,9 +101,9 @@ def _boxed(reply: str, boxes: list[tuple[int, int, str]]) -> list[str]:
     answers = [last]
     for start, stop, content in reversed(boxes[:-1]):
         gap = reply[stop:first]
-        if len(gap) > _NEAR or _CORRECTION.search(gap):
-            break
-        if not (_ONLY_JOINS.fullmatch(gap) or re.search(_MAYBE, gap, re.IGNORECASE)):
+        offered = re.search(_MAYBE, gap, re.IGNORECASE) and not _CORRECTION.search(gap)
+        joined = _ONLY_JOINS.fullmatch(gap) or re.match(r"\W*+or\b(?!,? rather)", gap)
+        if len(gap) > _NEAR or not (offered or joined):
             break
         first = start
         answers.append(content)
@@ -100,12 +111,8 @@ def _boxed(reply: str, boxes: list[tuple[int, int, str]]) -> list[str]:
     if _DENIED.search(before) or _WITHDRAWN.search(after[:_NEAR]):
         return []
     rivals = _rivals(before, after[:_NEAR])
-    if (
-        _MARKER.search(after)
-        and _CORRECTION.search(after)
-        and _VALUE.search(late := _unboxed(after))
-    ):
-        rivals.append(late)
+    if _CORRECTION.search(after) and _MARKER.search(after):
+        rivals += filter(_VALUE.search, [_unboxed(after)])
     # The parts of a list may be boxed far apart. For one value, all boxes would have to agree.
     readings = answers[::-1], [content for _, _, content in boxes]
     return [" or ".join([", ".join(dict.fromkeys(each)), *rivals]) for each in readings]
@@ -128,9 +135,7 @@ def _unboxed(reply: str) -> str:
         sentence = reply[start : next(_SENTENCE_END.finditer(reply, start)).start()]
         if len(sentence) > LONGEST:
             return ""
-        if choice := re.match(
-            r"(?:[Oo]ption |[Cc]hoice )?(\(?[A-E]\)?)(?=[:.,)*]| [^-+=]|$)", sentence
-        ):
+        if choice := _CHOICE.match(sentence):
             spans = [choice.span(1)]
         elif spans := _values(sentence):
             spans = spans[:1] if len(sentence[: spans[0][0]].split()) < 2 else spans[-1:]
@@ -158,8 +163,8 @@ def _values(sentence: str) -> list[tuple[int, int]]:
         piece = sentence[left:right]
         if not _VALUE.search(piece):
             continue
-        left = right - len(re.sub(r"^(?:[\s,:=*!?)]|\.(?!\d)|- )+", "", piece))
-        right -= len(piece) - len(piece.rstrip(" \r.,:=*?("))
+        left = right - len(re.sub(r"^(?:[\s,:=*!+)]|\.(?!\d)|- )+", "", piece))
+        right -= len(piece) - len(piece.rstrip(" \r.,:=*+("))
         if spans and (left < spans[-1][1] or _JOINER.fullmatch(sentence, spans[-1][1], left)):
             left = spans.pop()[0]
         spans.append((left, next(_QUALIFIERS.finditer(sentence, right)).end()))
@@ -169,6 +174,8 @@ def _values(sentence: str) -> list[tuple[int, int]]:
 def _unless_hedged(reply: str, start: int, stop: int) -> str:
     before, after = reply[max(0, start - _NEAR) : start], reply[stop : stop + _NEAR]
     if _DENIED.search(before) or _DOUBTED.search(before) or _WITHDRAWN.search(after):
+        return ""
+    if re.match(rf"{_CLOSERS}[a-z ]*+\?", after) and re.search(r"[a-z][^.\n]*$", before):
         return ""
     answer = reply[start:stop].removesuffix("!")  # in prose that is no factorial
     if answer.count(")") + answer.count("]") > answer.count("(") + answer.count("["):
