@@ -93,7 +93,7 @@ def _by_name(items: list[str]) -> list[str]:
 
 def _tuple(text: str) -> tuple[str, list[str]]:
     """The brackets and entries of a tuple or an interval."""
-    brackets, inside = bracketed(text)
+    brackets, inside = bracketed(re.sub(r"^[A-Z] ?(?=\(.*,)", "", text))  # the point P(3, 5)
     parts = split(without_thousands(inside) if ", " in inside else inside, "[,;]")
     if brackets and len(parts) == 1 and r"\{" not in brackets and (inner := _tuple(inside))[0]:
         return inner

@@ -41,6 +41,9 @@ _REWRITES = [
         (r"(?<=\d)\{,\}(?=\d)", "."),
         (r"(?<![^{])([^{}]*)\\over(?![a-z])([^{}]*)", r"\\frac{\1}{\2}"),
         (r"\\[lc]?dots", "..."),
+        (r"(?i)^ ?(?:the )?(?:final )?answer(?: is\b ?:?| ?:)", ""),
+        (r"\( ?(?:about|approximately|\\approx) ?([\d.]+) ?\)$", r"\\approx \1"),
+        (r"\\Omega$", " ohm"),
         (r"\\(?:[dtcs]|nice)(frac|binom)", r"\\\1"),
         (r"\\(le|ge|ne)q(?:slant)?(?![a-z])", r"\\\1 "),
         (r"<=|>=|\\[lg]t\b", lambda m: {"<=": r"\le ", ">=": r"\ge ", r"\lt": "<"}.get(m[0], ">")),
@@ -79,7 +82,7 @@ def normalise(text: str) -> str:
     text = re.sub("[\u2080-\u2089]+", r"_{\g<0>}", text)
     text = re.sub("[\u00bc-\u00be\u2150-\u215e]", r" \g<0>", text).translate(_SYMBOLS)
     text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS)
-    text = re.sub(r"(?<=\d),\\! ?(?=\d{3})", "", text)
+    text = re.sub(r"(?<=\d),\\(?:! ?|(,))(?=\d{3})", r"\1", text)
     text = _UNIT_LETTER.sub(lambda match: match[1] + UNIT_LETTERS[match[2]], text)
     while _WRAPPER.search(text):
         text = _WRAPPER.sub(lambda m: f" {m[1][1:-1]} ", text)

@@ -118,6 +118,8 @@ def _measure(text: str) -> tuple[str, str]:
         is_unit = known or not first.isalpha() or (spaced and is_word(first))
     if not is_unit or any(re.fullmatch(_NO_UNIT, word) for word in words):
         return text, currency
+    if first == "%":
+        return amount, first
     stems = [word if word in _UNITS else word.removesuffix("s") for word in words]
     return amount, currency or " ".join(_UNITS.get(stem, stem) for stem in stems)
 

@@ -17,7 +17,8 @@ _BOX_OR_BRACE = re.compile(
 )
 _MARKER = re.compile(
     r"^[ \t]*+A:|(?<!#)####(?!#| *+[*a-z]{3}| *+\d++\. [a-z*])|<answer>"
-    r"|\b(?:answer|correct (?:option|choice))[*_ ]*+(?:is\b|[:=]|(?:must|should|would) be\b|$)",
+    r"|\b(?:answer|(?:correct|right) (?:option|choice))"
+    r"[*_ ]*+(?:is\b|[:=]|(?:must|should|would) be\b|$)",
     re.IGNORECASE | re.MULTILINE,
 )
 _SENTENCE_END = re.compile(r"\n|(?<=[.?])(?<!\b[A-E]\.)(?<!\.\.)\s|</answer>|$")
@@ -35,15 +36,19 @@ _QUALIFIERS = re.compile(rf"(?: ?(?:{QUALIFIER})\b(?:\^\d|/[a-z]++|[\u00b2\u00b3
 
 _FILLER = (
     r"(?:[\s$*:,(\[\\]|\b(?:the|final|correct|answer|result|is|it|it's|be|equals?|to|exactly|else"
-    r"|think|believe|say|sure|that|whether|if|also|even|maybe|perhaps|possibly|could|might)\b)*+"
+    r"|think|believe|sure|that|whether|if|also|even|maybe|perhaps|possibly"
+    r"|could|might|may|can|should|would|say)\b)*+"
 )
 _MAYBE = r"\b(?:or|maybe|perhaps|possibly|alternatively|might|(?:could|may|can)(?= be| also))\b"
 _BOUND = r"\b(?:at (?:least|most)|than|up to|over|under|above|below|between|either|exceeds)"
-_NOT = r"\b(?:not|never|cannot|nor|doubt|unlikely|unsure|except|(?:any|every)thing but|rules? out)"
+_NOT = (
+    r"\b(?:not|never|cannot|nor|doubt|unlikely|unsure|except|(?:any|every)thing but"
+    r"|rul(?:e[sd]?|ing) out|(?:reject|exclud|eliminat)\w+|(?:wrong|incorrect|false) (?:to|that))"
+)
 _DENIED = re.compile(rf"(?:{_NOT}|n['\u2019]t|\\neq?|\u2260){_FILLER}$", re.IGNORECASE)
 _DOUBTED = re.compile(
     rf"(?:{_MAYBE}|{_BOUND}|\bbetween \S+ and|\d to){_FILLER}$"
-    r"|(?:\d[^.\n\d]{0,20}\bor|\bmaybe|\bperhaps|\bpossibly|\bmight|\bdoubt|\bunsure|\bnot sure)\b"
+    r"|(?:\d[^.\n\d]{0,20}\b(?:or|others say)|\b(?:maybe|perhaps|possibly|might|doubt|not sure))\b"
     r"(?:(?!\b(?:so|thus|hence|therefore)\b)[^.?!\n])*+$",
     re.IGNORECASE,
 )
@@ -54,6 +59,13 @@ _RIVAL_AFTER = re.compile(
     rf"{_FILLER}(?P<rival>-?\d[\d./]*+\\?%?|(?-i:[A-E])\b|(?:more|less|fewer)\b)"
     r"\$?(?: (?P<other_unit>[a-z]++))?",
     re.IGNORECASE,
+)
+_SECOND_THOUGHT = re.compile(
+    rf"\b(?:wait|actually|no|sorry|rather)\b\W*+(?:it|I mean|make that){_FILLER}(-?\d[\d./]*+)",
+    re.I,
+)
+_CONDITION = re.compile(
+    r"[^.\n]*?\b(?:if|unless|otherwise|or|maybe|perhaps)\b[^.\n]*?(-?\d[\d./]*+)"
 )
 _WITHDRAWN = re.compile(
     rf"^{_CLOSERS}(?:is(?: not|n't) (?:the|right|correct)|(?:is|was) (?:wrong|incorrect))"
@@ -125,7 +137,7 @@ def _rivals(before: str, after: str) -> list[str]:
         units = later["unit"], later["other_unit"]
         if not all(units) or units[0] == units[1]:  # "90 minutes, or 1.5 hours" is no hedge
             rivals.append(later["rival"])
-    return rivals
+    return rivals + _SECOND_THOUGHT.findall(after)
 
 
 def _unboxed(reply: str) -> str:
@@ -147,7 +159,9 @@ def _unboxed(reply: str) -> str:
     for start, stop in reversed(list(itertools.pairwise(ends))):
         if stop - start > LONGEST:
             return ""
-        for left, right in _values(reply[start:stop])[-1:]:
+        spans = _values(reply[start:stop])
+        bold = [span for span in spans if reply.endswith("**", 0, start + span[0])]
+        for left, right in (bold if len(bold) == 1 else spans)[-1:]:
             answer = _unless_hedged(reply, start + left, start + right)
             # In running text, whatever stands before "= 42" is working.
             return re.sub(r"^(?![a-z] ?=)[^,]*[^<>!]=(?=[ $]*-?[\d.,]+\$?$)", "", answer)
@@ -180,4 +194,7 @@ def _unless_hedged(reply: str, start: int, stop: int) -> str:
     answer = reply[start:stop].removesuffix("!")  # in prose that is no factorial
     if answer.count(")") + answer.count("]") > answer.count("(") + answer.count("["):
         answer = answer.removesuffix(")")
-    return " or ".join([answer, *_rivals("", after)])
+    rivals = _rivals("", after)
+    if not rivals and (condition := _CONDITION.match(after)):
+        rivals = [condition[1]]
+    return " or ".join([answer, *rivals])
