@@ -92,6 +92,7 @@ def main() -> None:
             if isinstance(each, dict)
         ]
         report("GSM8K", graded(solutions))
+    _process().terminate()
     for reply in ("The answer is \\boxed{42}.", "The answer is \\boxed{41}.", "12 + 30 = 41."):
         timer = timeit.Timer("grade(reply, '42')", globals={"grade": grade_math, "reply": reply})
         print(json.dumps({"reply": reply, "milliseconds": round(timer.timeit(1000), 3)}))

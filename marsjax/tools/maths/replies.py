@@ -164,7 +164,7 @@ def _unboxed(reply: str) -> str:
         for left, right in (bold if len(bold) == 1 else spans)[-1:]:
             answer = _unless_hedged(reply, start + left, start + right)
             # In running text, whatever stands before "= 42" is working.
-            return re.sub(r"^(?![a-z] ?=)[^,]*[^<>!]=(?=[ $]*-?[\d.,]+\$?$)", "", answer)
+            return re.sub(r"^(?![a-z] ?=)[^,]*[^<>!]=(?=[ $]*-?[\d.,]+\$?$)", "", answer).strip()
     return reply.strip()
 
 
