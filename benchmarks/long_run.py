@@ -34,7 +34,7 @@ def main() -> None:
     compiled: dict[int, list[str]] = collections.defaultdict(list)
     memory, arrays = {}, {}
 
-    def on_event(event: str, seconds: float, **details: Any) -> None:
+    def on_event(event: str, duration_secs: float, **details: Any) -> None:
         if event.endswith("jaxpr_to_mlir_module_duration"):
             compiled[len(rows)].append(details.get("fun_name", "?"))
 

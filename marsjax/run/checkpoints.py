@@ -89,7 +89,7 @@ class Checkpoints:
             items = ocp.args.StandardSave(state._asdict())
             self._orbax.save(self.path / str(step) / "state", args=items, force=True)
         self._writing = self._writer.submit(self._finish_state, step)
-        return _checksums(state)
+        return checksums_of(state)
 
     def save_moment(self, place: Place, host: dict[str, Any]) -> None:
         """In the background, after its state. Nothing in `host` may change meanwhile."""
@@ -192,14 +192,10 @@ def shapes_of(state: TrainState) -> dict[str, list[int]]:
     return {name: list(array.shape) for name, array in _named(state).items()}
 
 
-def _checksums(state: TrainState) -> Checksums:
+def checksums_of(state: TrainState) -> Checksums:
+    """TensorStore checks its indexes, but not the arrays themselves."""
     sums, shapes = jax.device_get(_sum_bits(_named(state))), shapes_of(state)
     return {name: {"shape": shapes[name], "sum": int(sums[name])} for name in shapes}
-
-
-def matches(state: TrainState, checksums: Checksums) -> bool:
-    """TensorStore checks its indexes, but not the arrays themselves."""
-    return _checksums(state) == checksums
 
 
 @jax.jit

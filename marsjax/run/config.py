@@ -11,6 +11,7 @@ from marsjax.rollout.pipeline import PipelineConfig
 from marsjax.rollout.system import System, roles_of
 from marsjax.run.checkpoints import CheckpointConfig
 from marsjax.run.hosts import HostConfig
+from marsjax.run.task_sets import TaskConfig
 from marsjax.sampler.config import SamplerConfig
 
 
@@ -18,7 +19,6 @@ from marsjax.sampler.config import SamplerConfig
 class RunConfig(Options):
     system: str = option("svc", "single, svc, research, module:Class or file.py:Class.")
     model: str = option("", "A Hugging Face name or folder, or tiny for a built-in random model.")
-    train_data: str = option("", "A task file, or the generated arithmetic or facts.")
     run_dir: str = option("", "The run folder; by default under runs/, named after the flags.")
     steps: int = option(100, "Updates in all; 0 only evaluates.", minimum=0)
     seed: int = option(0, "Seeds the data order and all sampling.", minimum=0, maximum=2**32 - 1)
@@ -50,6 +50,7 @@ class TrainConfig:
     """Each part's fields are flags, under their own names."""
 
     run: RunConfig
+    tasks: TaskConfig
     system: System
     pipeline: PipelineConfig
     sampler: SamplerConfig

@@ -14,7 +14,7 @@ from marsjax.models.source import Model
 from marsjax.records import Sample
 from marsjax.rollout.driver import Pause, no_pause
 from marsjax.run.blueprint import Blueprint
-from marsjax.run.checkpoints import Checkpoints, Checksums, Damaged, matches
+from marsjax.run.checkpoints import Checkpoints, Checksums, Damaged, checksums_of
 from marsjax.run.config import TrainConfig
 from marsjax.run.hosts import Hosts
 from marsjax.sampler.device import SamplerDevice
@@ -34,6 +34,7 @@ class Engine:
         self._hosts = hosts
         shardings = weight_shardings(model.config, blueprint.learner.mesh, meshes.LEARNER_LAYOUT)
         self.learning = LearnerDevice(blueprint.learner, model.files.load(shardings))
+        checksums_of(self.learning.state)  # compiled now, so that the first save need not wait
         self.sampling = SamplerDevice(blueprint.sampler)
         self._learner = Learner(self.learning, config.learner, blueprint.row_lengths)
         # These are all the calls that touch a device.
@@ -81,7 +82,7 @@ class Engine:
             problem = str(error)
         if self._hosts.any(problem is not None):
             return problem or f"{path} is damaged (another host cannot read its part)"
-        if not matches(self.learning.state, checksums):
+        if checksums_of(self.learning.state) != checksums:
             return f"{path} is damaged (its arrays are not those that were saved)"
         return None
 

@@ -12,7 +12,6 @@ from typing import Any
 import jax
 from tqdm import tqdm
 
-from marsjax.data.tasks import load_tasks
 from marsjax.errors import MarsjaxError, first_line, require
 from marsjax.models.source import open_outline
 from marsjax.options import Options, option
@@ -23,6 +22,7 @@ from marsjax.run.chips import TPUS, Tpu, devices_of
 from marsjax.run.compiled import trace_programs
 from marsjax.run.config import RunConfig, TrainConfig
 from marsjax.run.flags import Flags
+from marsjax.run.task_sets import held_out_tasks
 
 _GIB = 2**30
 _EVALUATION_TASKS = 256
@@ -142,7 +142,9 @@ def _estimates(blueprint: Blueprint, config: TrainConfig, chip: Tpu) -> dict[str
     work = estimates.learner_work(blueprint, groups)
     tasks = settings.eval_tasks or _EVALUATION_TASKS
     if settings.eval_data:
-        tasks = min(len(load_tasks(settings.eval_data)), settings.eval_tasks or math.inf)  # type: ignore[assignment]
+        tasks = min(
+            len(held_out_tasks(config.tasks, settings.eval_data)), settings.eval_tasks or math.inf
+        )  # type: ignore[assignment]
     evaluation = estimates.draw_lengths(roles, tasks * len(roles), 1)
     return {
         "group_size": size,

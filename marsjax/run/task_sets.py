@@ -5,15 +5,18 @@ import glob
 import itertools
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from marsjax.data.order import TaskOrder
 from marsjax.data.tasks import load_tasks
 from marsjax.errors import Outage, require
 from marsjax.options import OptionError, Options, option
 from marsjax.records import Task
+from marsjax.rollout.context import Grader
+from marsjax.tools.math_grader import grade_math
+from marsjax.tools.qa_graders import grade_exact, grade_f1
 
-Grader = Callable[[str, tuple[str, ...]], float]
+_FREE_GRADERS = grade_math, grade_exact, grade_f1  # another may call a paid service
 _SAMPLE, _SECONDS = 100, 3.0
 
 
@@ -53,7 +56,7 @@ def held_out_tasks(config: TaskConfig, path: str) -> list[Task]:
     return _load(config, path) if path else []
 
 
-def doubts(order: TaskOrder, held_out: Sequence[Task], grader: Grader | None) -> list[str]:
+def doubts(order: TaskOrder, held_out: Sequence[Task], grader: Grader) -> list[str]:
     """Reasons not to trust the run's figures, a line each."""
     found = []
     asked = {_normal(task.question) for task in held_out}
@@ -64,7 +67,7 @@ def doubts(order: TaskOrder, held_out: Sequence[Task], grader: Grader | None) ->
             f"data, such as {leaked[0].question!r:.80}"
         )
     for kind, tasks in (("training", order.tasks), ("evaluation", held_out)):
-        if grader and (result := _unmatched(tasks, grader))[0]:
+        if grader in _FREE_GRADERS and (result := _unmatched(tasks, grader))[0]:
             wrong, tried = result
             found.append(
                 f"the grader rejects {len(wrong)} of {tried} sampled {kind} references as their "

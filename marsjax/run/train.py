@@ -14,8 +14,6 @@ import jax
 from etils import epath
 from tqdm import tqdm
 
-from marsjax.data.order import TaskOrder
-from marsjax.data.tasks import load_tasks
 from marsjax.errors import Changed, MarsjaxError, require
 from marsjax.models.source import Model, open_model
 from marsjax.rollout.chat import Chat
@@ -24,7 +22,7 @@ from marsjax.rollout.driver import Driver, Pause, no_pause
 from marsjax.rollout.evaluation import evaluate
 from marsjax.rollout.pipeline import Pipeline
 from marsjax.rollout.system import System
-from marsjax.run import display
+from marsjax.run import display, task_sets
 from marsjax.run.blueprint import Blueprint
 from marsjax.run.checkpoints import quieten_orbax
 from marsjax.run.compilation import keep_compilations
@@ -89,16 +87,17 @@ class Training:
         self.config = config = TrainConfig(**flags.build())
         self._hosts = hosts or Hosts()
         run, evaluation = config.run, config.evaluation
-        require(run.train_data, "--train_data is needed; try --flagfile=quickstart")
         self._flags = _settings(flags) | {"run_dir": run.run_dir or _default_run_dir(flags)}
-        self._order = TaskOrder(load_tasks(run.train_data), run.seed)
-        held_out = load_tasks(evaluation.eval_data) if evaluation.eval_data else []
+        self._order = task_sets.training_order(config.tasks, run.seed)
+        held_out = task_sets.held_out_tasks(config.tasks, evaluation.eval_data)
         self._held_out = held_out[: evaluation.eval_tasks or None]
         self._eval_settings = _digest(flags.as_text("system", "evaluation", changed_only=True))
         config.system.prepare()
         model = open_model(run.model)
         self._stage = Stage(Chat(model.tokenizer, model.end_tokens), str(run.seed), config.longest)
         blueprint = Blueprint.of(config, model, devices)
+        for doubt in task_sets.doubts(self._order, self._held_out, config.system.grader):
+            display.warn(doubt)
         identity = {
             "system": run.system.rpartition(":")[2],
             "model": model.digest,

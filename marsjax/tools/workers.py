@@ -95,6 +95,7 @@ def _read(worker: subprocess.Popen[bytes], seconds: float) -> Any:
 
 def serve(function: Callable[..., Any]) -> None:
     """A worker's main loop. It ends when the parent does."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # dying would pass for a wrong answer
     answers, sys.stdout = sys.stdout, sys.stderr
     print("null", file=answers, flush=True)
     for line in sys.stdin:

@@ -53,6 +53,10 @@ _DOUBTED = re.compile(
     re.IGNORECASE,
 )
 _RIVAL_BEFORE = re.compile(rf"(?<![\w.])(-?[\d./]*\d|\b[A-E])[\s$,]+(?:or|OR)\b{_FILLER}$")
+_ANY_MARKER = r"(?:####|A:|(?:the |final )*+answer(?: is:?|:))"
+_LISTED_BEFORE = re.compile(  # "1 2 3 [4]", or a line for each
+    rf"(?:^|\n|{_ANY_MARKER}|\d )[ *$]*+(-?\d[\d./]*+)[*$.]*+\s++(?:{_ANY_MARKER}[ *$]*+)?$", re.I
+)
 _CLOSERS = r"(?:[\s$*]|\\[)\]])*+"
 _RIVAL_AFTER = re.compile(
     rf"{_CLOSERS}(?P<unit>(?!or\b)[a-z]++)?[\s,.;(]*+(?:but |(?:al)?though )?(?:it )?{_MAYBE}"
@@ -195,6 +199,8 @@ def _unless_hedged(reply: str, start: int, stop: int) -> str:
     if answer.count(")") + answer.count("]") > answer.count("(") + answer.count("["):
         answer = answer.removesuffix(")")
     rivals = _rivals("", after)
+    if listed := _LISTED_BEFORE.search(before):
+        rivals.append(listed[1].rstrip("."))
     if not rivals and (condition := _CONDITION.match(after)):
         rivals = [condition[1]]
     return " or ".join([answer, *rivals])
