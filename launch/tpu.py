@@ -25,6 +25,7 @@ RUNTIMES = {
 }
 KEYS = ("HF_TOKEN", "SERPER_API_KEY", "JUDGE_API_KEY")
 LOST = ("SUSPENDED", "FAILED")
+SAVED_ON_SIGTERM = "143"
 MARK = "marsjax-state:"
 CALL_SECONDS = 1800  # a preemption can leave ssh hanging
 TRIES = 3
@@ -176,14 +177,14 @@ def supervise(tpu: Slice) -> int:
             return 0
         if (status := watch(tpu)) is not None:
             return status
-        print("the slice was preempted; the run will resume on a new one", flush=True)
+        print("the run was preempted, and will resume, on a new slice if need be", flush=True)
 
 
 def watch(tpu: Slice) -> int | None:
-    """The run's exit status, or None if the slice was lost."""
+    """The run's exit status, or None if it was preempted."""
     while (states := tpu.poll()) != {"0"}:
         time.sleep(tpu.options.poll_seconds)
-        if not alive(tpu):
+        if not alive(tpu) or states == {SAVED_ON_SIGTERM}:
             return None
         if not states & {"running", "unreachable"}:
             print("error: the run failed; each worker has a marsjax.log", file=sys.stderr)

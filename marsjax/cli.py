@@ -10,6 +10,7 @@ from marsjax.errors import MarsjaxError, Stopped
 
 _COMMANDS = {
     "train": "train a system by GRPO",
+    "export": "write a checkpoint as a Hugging Face folder",
     "index": "build a search index of a corpus",
     "plan": "check that a run fits a TPU slice, without one",
 }

@@ -41,6 +41,8 @@ TRAIN = """
 import json, os, pathlib, sys
 root, index = pathlib.Path.cwd().parents[1], 1 - int(pathlib.Path.cwd().parent.name[-1])
 print(f"process {index} of 2")
+if "--warned" in sys.argv and (root / "calls").read_text().count("scp") == 2:
+    sys.exit(143)  # SIGTERM, on a slice that is still there
 if index == 0:
     print(json.dumps([sys.argv[3:], os.environ.get("SERPER_API_KEY")]))
     if not (root / "preempted").exists():
@@ -52,7 +54,7 @@ if index == 0:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the workers' scripts read /proc")
-@pytest.mark.parametrize("more", [(), ("--fail",)])
+@pytest.mark.parametrize("more", [(), ("--fail",), ("--warned",)])
 def test_a_preempted_run_resumes_and_a_failed_one_does_not(more, tmp_path, monkeypatch):
     (tmp_path / "venv/bin").mkdir(parents=True)
     (tmp_path / "train.py").write_text(TRAIN)
@@ -63,7 +65,7 @@ def test_a_preempted_run_resumes_and_a_failed_one_does_not(more, tmp_path, monke
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setenv("SERPER_API_KEY", "s3 'cret")
     result = run_script("launch/tpu.py", *ARGUMENTS, "--", *FLAGS, *more, cwd=ROOT, timeout=60)
-    assert result.returncode == len(more), result.stderr
+    assert result.returncode == ("--fail" in more), result.stderr
     calls = (tmp_path / "calls").read_text().split()
     assert [c for c in calls if c in ("create", "delete")] == ["create", "delete", "create"]
     assert calls[calls.index("ssh") + 1] == "describe"  # nothing is started blind

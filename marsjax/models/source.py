@@ -39,6 +39,11 @@ class Model(Outline):
     tokenizer: Any
     digest: str
     """Changes with the weights and with config.json, and not with where they lie."""
+    folder: Path
+
+    def small_files(self) -> list[Path]:
+        """The config, the tokenizer, the template and the generation settings."""
+        return sorted({path for pattern in _SMALL_FILES for path in self.folder.glob(pattern)})
 
 
 def open_outline(name: str) -> Outline:
@@ -69,7 +74,7 @@ def open_model(name: str) -> Model:
         raise MarsjaxError(f"model {name}: {error}") from error
     settings = sorted((name, raw[name]) for name in raw if name not in _ABOUT_THE_FILE)
     digest = hashlib.blake2b(json.dumps([files.digest(), settings]).encode(), digest_size=8)
-    return Model(config, len(tokenizer), end_tokens, files, tokenizer, digest.hexdigest())
+    return Model(config, len(tokenizer), end_tokens, files, tokenizer, digest.hexdigest(), folder)
 
 
 class _Progress(tqdm):

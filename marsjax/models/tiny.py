@@ -16,6 +16,7 @@ import tokenizers
 from marsjax.models.config import ModelConfig, parse_config
 from marsjax.models.decoder import weight_shapes
 from marsjax.models.names import hub_names
+from marsjax.models.writing import hub_tensors
 
 _END_TOKENS = ["<|end|>", "<|stop|>", "<|done|>"]
 _SPECIAL = [*_END_TOKENS, "<|start|>"]
@@ -74,7 +75,5 @@ def _write_weights(folder: Path, config: ModelConfig) -> None:
     tensors: dict[str, np.ndarray] = {}
     for name, shape in weight_shapes(config).items():
         weight = rng.normal(1 if name.endswith(".scale") else 0, 0.05, shape).astype(np.float32)
-        stored = names[name]
-        for at, tensor in np.ndenumerate(stored.names):
-            tensors[tensor] = (weight[at].T if stored.transposed else weight[at]).copy()
+        tensors.update(hub_tensors(names[name], weight))
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")

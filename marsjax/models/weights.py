@@ -18,7 +18,7 @@ from marsjax.models.config import ModelConfig
 from marsjax.models.decoder import Weights, weight_shapes
 from marsjax.models.names import hub_names
 
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
 
 
 class WeightFiles:
@@ -93,11 +93,11 @@ class WeightFiles:
 
 
 def _files(folder: Path) -> list[Path]:
-    if (folder / _INDEX).exists():
+    if (folder / INDEX).exists():
         try:
-            names = set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())
+            names = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
         except (ValueError, KeyError) as error:
-            raise MarsjaxError(f"cannot read {_INDEX}: {first_line(error)}") from error
+            raise MarsjaxError(f"cannot read {INDEX}: {first_line(error)}") from error
         return [folder / name for name in sorted(names)]
-    require((folder / "model.safetensors").exists(), f"no model.safetensors or {_INDEX}")
+    require((folder / "model.safetensors").exists(), f"no model.safetensors or {INDEX}")
     return [folder / "model.safetensors"]

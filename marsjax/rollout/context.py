@@ -95,6 +95,7 @@ class Context:
 
         Its result must be plain data, and comes back as JSON would give it. If it raises `Outage`,
         `ConnectionError` or `TimeoutError`, this raises `Outage`. Any other error stops the run.
+        A resumed task gets the result without the call, so rely on no change to `args`.
         """
         outcome = await self._episode.wait_for(Call(function, args, kwargs))
         if "outage" in outcome:

@@ -10,7 +10,7 @@ from marsjax.errors import Outage, PromptTooLong
 from marsjax.records import Reply, Request, RequestKey
 from marsjax.rollout.calls import Call, CallPool, Outcome
 from marsjax.rollout.context import Context, Stage
-from marsjax.rollout.episode import Entry, Episode, describe
+from marsjax.rollout.episode import Entry, Episode
 from marsjax.rollout.groups import Group
 
 _PAUSE_SECONDS = 0.5
@@ -113,7 +113,7 @@ class Driver:
         }
         finished = {k: c.result() for k, c in self._calls.items() if c.done() and not c.exception()}
         for (serial, number), result in [*self._sampler.unfinished().items(), *finished.items()]:
-            request = describe(self._episodes[serial].waits[number].work)
+            request = self._episodes[serial].waits[number].description
             tasks[str(serial)]["pending"].append(
                 Entry(number=number, request=request, result=result)
             )
@@ -147,7 +147,7 @@ class Driver:
                 error = errors.exceptions[0]
                 self._output.results[episode.serial] = error
             return
-        for number, (work, _) in episode.waits.items():
+        for number, (work, *_) in episode.waits.items():
             if number < first_new:
                 continue
             if not isinstance(work, Call):

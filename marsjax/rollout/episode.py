@@ -25,6 +25,8 @@ class Entry(TypedDict):
 class Wait(NamedTuple):
     work: Request | Call
     future: asyncio.Future[Any]
+    description: str
+    """Taken at once, since a tool may change its arguments."""
 
 
 class Episode:
@@ -49,7 +51,7 @@ class Episode:
 
     def expect(self, number: int, saved: str) -> None:
         """Refuses to hand a saved result to a request that is not the one that it answered."""
-        asked = describe(self.waits[number].work) if number in self.waits else "nothing"
+        asked = self.waits[number].description if number in self.waits else "nothing"
         if asked != saved:
             raise Changed(
                 f"cannot resume task {self.serial}: its request {number} was {saved}, and is now "
@@ -57,13 +59,15 @@ class Episode:
             )
 
     def wait_for(self, work: Request | Call) -> asyncio.Future[Any]:
-        wait = self.waits[self.next_number] = Wait(work, self._loop.create_future())
+        wait = self.waits[self.next_number] = Wait(
+            work, self._loop.create_future(), _describe(work)
+        )
         self.next_number += 1
         return wait.future
 
     def deliver(self, number: int, result: Any) -> None:
-        work, future = self.waits.pop(number)
-        self.journal.append(Entry(number=number, request=describe(work), result=result))
+        _, future, description = self.waits.pop(number)
+        self.journal.append(Entry(number=number, request=description, result=result))
         if not future.cancelled():
             future.set_result(result)
         self._run()
@@ -81,7 +85,7 @@ class Episode:
         require(self.main.done() or self.waits, f"task {self.serial} is stuck: {OUTSIDE_WAIT}")
 
 
-def describe(work: Request | Call) -> str:
+def _describe(work: Request | Call) -> str:
     """Names a request, with a digest that changes when what it asks for does."""
     if isinstance(work, Request):
         settings = work.max_tokens, work.temperature, work.top_p, work.top_k, work.stop

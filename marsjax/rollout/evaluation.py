@@ -9,12 +9,12 @@ from typing import Any
 from tqdm import tqdm
 
 from marsjax.records import Task
-from marsjax.rollout.driver import Driver, Pause
+from marsjax.rollout.driver import Driver, Pause, no_pause
 from marsjax.rollout.system import System
 
 
 def evaluate(
-    system: System, tasks: Sequence[Task], driver: Driver, max_open_tasks: int, pause: Pause
+    system: System, tasks: Sequence[Task], driver: Driver, max_open_tasks: int, pause: Pause = no_pause
 ) -> dict[str, Any]:
     """`n` tasks were scored; `skipped` ones had an outage or a prompt over its limit."""
     results: dict[int, Any] = {}

@@ -7,6 +7,7 @@ last and all at once, so a step is whole exactly when it has one.
 import concurrent.futures
 import contextlib
 import dataclasses
+import errno
 import logging
 import re
 import sys
@@ -16,7 +17,9 @@ from typing import Any, NamedTuple
 import absl.logging
 import jax
 import jax.numpy as jnp
+import numpy as np
 import orbax.checkpoint as ocp
+import tensorstore
 from etils import epath
 
 from marsjax import storage
@@ -27,7 +30,9 @@ from marsjax.rollout.snapshots import read_snapshot, write_snapshot
 
 FORMAT_VERSION = 1
 _MOMENTS_KEPT = 2
+_CHUNK_BYTES = 2**25
 _WRITE_SECONDS = 3600
+_PASSING_FAULTS = "UNAVAILABLE|DEADLINE_EXC|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXH|ABORTED"
 
 Checksums = dict[str, dict[str, Any]]
 """For each array of the state, its shape and the sum of its bits."""
@@ -70,6 +75,7 @@ class Checkpoints:
         self._orbax = ocp.AsyncCheckpointer(ocp.StandardCheckpointHandler(), async_options=options)
         self._writer = concurrent.futures.ThreadPoolExecutor(1, "marsjax-checkpoint")
         self._writing: concurrent.futures.Future[None] | None = None
+        self._failed = False
 
     def steps(self) -> list[int]:
         """Whole or not, the latest first."""
@@ -86,13 +92,14 @@ class Checkpoints:
         """Returns once the arrays are in the host's memory, and writes them in the background."""
         self.wait()
         with self._writing_step(step):
-            items = ocp.args.StandardSave(state._asdict())
+            items = ocp.args.StandardSave(state._asdict(), jax.tree.map(_chunks, state._asdict()))
             self._orbax.save(self.path / str(step) / "state", args=items, force=True)
         self._writing = self._writer.submit(self._finish_state, step)
         return checksums_of(state)
 
     def save_moment(self, place: Place, host: dict[str, Any]) -> None:
         """In the background, after its state. Nothing in `host` may change meanwhile."""
+        require(not self._failed, "an earlier save failed")  # so its state may not be there
         self._writing = self._writer.submit(self._commit, self._writing, place, host)
 
     @property
@@ -129,10 +136,31 @@ class Checkpoints:
             items = ocp.args.StandardRestore(like._asdict())
             return TrainState(**ocp.StandardCheckpointHandler().restore(path, args=items))
 
+    def read_blocks(self, step: int, name: str, checksum: int, rows: int) -> Iterator[np.ndarray]:
+        """One array of the state on the host, `rows` of its first axis at a time."""
+        path, total = self.path / str(step) / "state", 0
+        base = str(path) if storage.is_remote(path) else {"driver": "file", "path": f"{path}/"}
+        kvstore = {"driver": "ocdbt", "base": base, "path": name.replace("/", ".")}
+        with _reading(path):
+            array = tensorstore.open({"driver": "zarr", "kvstore": kvstore}, read=True).result()
+        for start in range(0, array.shape[0], rows):
+            with _reading(path):
+                block = array[start : min(start + rows, array.shape[0])].read().result()
+            total += int(block.view(np.uint32).sum(dtype=np.uint32))
+            yield block
+        if total % 2**32 != checksum:
+            raise Damaged(f"{path} is damaged ({name} is not as it was saved)")
+
     def set_aside(self, place: Place) -> None:
         """So that it is never resumed from, once the run has taken another path."""
         with storage.writing(path := self._file(place)):
             path.replace(path.with_suffix(".damaged"))
+
+    def remove_unfinished(self, step: int) -> None:
+        """What a killed run had begun to write. It may be most of a checkpoint's size."""
+        if not (self.path / str(step) / "state").exists():
+            with storage.writing(self.path):
+                (self.path / str(step)).rmtree()
 
     def _file(self, place: Place) -> epath.Path:
         return self.path / str(place.step) / f"host-{place.moment}.zip"
@@ -169,6 +197,7 @@ class Checkpoints:
             with storage.writing(self.path / str(step)):
                 yield
         except MarsjaxError as error:
+            self._failed = True
             with contextlib.suppress(Exception):
                 if jax.process_index() == 0 and not self.places(step):
                     (self.path / str(step)).rmtree()  # a full disk needs the room back
@@ -204,6 +233,11 @@ def _sum_bits(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
     return {k: jax.lax.bitcast_convert_type(x, jnp.uint32).sum() for k, x in arrays.items()}
 
 
+def _chunks(array: jax.Array) -> ocp.SaveArgs:
+    """Cut by layer, so that an export or another mesh reads little that it does not need."""
+    return ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES, shard_axes=(0,) if array.ndim else ())
+
+
 def _named(state: TrainState) -> dict[str, Any]:
     leaves = jax.tree.leaves_with_path(state)
     return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
@@ -213,7 +247,20 @@ def _named(state: TrainState) -> dict[str, Any]:
 def _reading(path: epath.Path) -> Iterator[None]:
     try:
         yield
-    except (MemoryError, PermissionError, jax.errors.JaxRuntimeError) as error:  # no fault of its
-        raise MarsjaxError(f"cannot restore {path}: {first_line(error)}") from error
     except Exception as error:  # Orbax wraps TensorStore's errors in bare Exceptions
+        if _is_the_machines_fault(error):  # a later try may succeed, so nothing is given up
+            raise MarsjaxError(f"cannot restore {path}: {first_line(error)}") from error
         raise Damaged(f"{path} is damaged ({first_line(error):.200})") from error
+
+
+def _is_the_machines_fault(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    of_the_files = (None, errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EINVAL)
+    return (
+        isinstance(error, MemoryError | ConnectionError | TimeoutError | jax.errors.JaxRuntimeError)
+        or (isinstance(error, OSError) and error.errno not in of_the_files)
+        or type(error).__module__.startswith(("gcsfs", "aiohttp", "google.a"))
+        or bool(re.search(_PASSING_FAULTS, str(error)))
+        or _is_the_machines_fault(error.__cause__)
+    )

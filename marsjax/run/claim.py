@@ -39,11 +39,14 @@ class Claim:
                     time.sleep(_BEAT_SECONDS)
                     require(self._read() in (theirs, {}), self._in_use(theirs))
             self._write(0)
+            self._looked_at = time.monotonic()
             self._unlock = stack.pop_all()
         self._heart = threading.Thread(target=self._beat, name="marsjax-claim", daemon=True)
         self._heart.start()
 
     def check(self) -> None:
+        if time.monotonic() - self._looked_at > 2 * _BEAT_SECONDS:  # as after being frozen
+            self._look()
         require(not self._taken_by, self._in_use(self._taken_by))
 
     def close(self) -> None:
@@ -71,10 +74,15 @@ class Claim:
             if self._released.wait(_BEAT_SECONDS):
                 return
             with contextlib.suppress(Exception):  # the run's own writes report a failing disk
-                if (present := self._read()) and present.get("id") != self._ours["id"]:
-                    self._taken_by = present
+                self._look()
+                if self._taken_by:
                     return
                 self._write(beat)
+
+    def _look(self) -> None:
+        if (present := self._read()) and present.get("id") != self._ours["id"]:
+            self._taken_by = present
+        self._looked_at = time.monotonic()
 
     def _read(self) -> dict[str, Any]:
         try:

@@ -19,12 +19,24 @@ _LOGS = ("metrics.jsonl", "eval.jsonl")
 KEEP_WEIGHTS = "pass --keep_weights to keep its weights and restart its open tasks"
 
 
+def folder_path(path: str) -> epath.Path:
+    return epath.Path(
+        path if storage.is_remote(path) else os.path.abspath(os.path.expanduser(path))
+    )
+
+
+def require_format(path: epath.Path, manifest: Mapping[str, Any]) -> None:
+    require(
+        manifest.get("format_version") == FORMAT_VERSION,
+        f"{path} has format {manifest.get('format_version')}, "
+        f"and this marsjax reads format {FORMAT_VERSION}; upgrade it",
+    )
+
+
 class RunFolder:
     def __init__(self, path: str, identity: Mapping[str, Any], may_change: bool = False) -> None:
         """Claims a folder, and refuses another run's. `identity` is what a resumed run keeps."""
-        self.path = epath.Path(
-            path if storage.is_remote(path) else os.path.abspath(os.path.expanduser(path))
-        )
+        self.path = folder_path(path)
         self.identity = dict(identity)
         self._may_change = may_change
         self._claim = Claim(self.path)
@@ -57,11 +69,7 @@ class RunFolder:
                 f"{self.path} holds a run's files but no {_MANIFEST}; choose another --run_dir",
             )
             return
-        require(
-            saved[0].get("format_version") == FORMAT_VERSION,
-            f"{self.path} has format {saved[0].get('format_version')}, "
-            f"and this marsjax reads format {FORMAT_VERSION}; upgrade it",
-        )
+        require_format(self.path, saved[0])
         if any(self._logs.values()):
             self.require_same_run(saved[0].get("identity", {}))
 

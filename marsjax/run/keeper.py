@@ -39,6 +39,7 @@ class Keeper:
         for step in self._checkpoints.steps():
             if not (places := self._checkpoints.places(step)):
                 display.warn(f"{self._checkpoints.path / str(step)} is not whole, and is not used")
+                self._checkpoints.remove_unfinished(step)
             for place in places:
                 try:
                     host = self._load(place)
@@ -76,7 +77,7 @@ class Keeper:
             self.hold(self._step, snapshot())
         self.save()
         if signal:
-            self._checkpoints.wait()
+            self.wait()
             raise Stopped(
                 signal, f"saved at step {self._step}; the same command goes on from there"
             )
@@ -87,7 +88,7 @@ class Keeper:
             return
         snapshot, self._unsaved = self._unsaved, None
         self._folder.check_claim()
-        self._checkpoints.wait()
+        self.wait()
         if self._saved and self._saved.step == self._step:
             place = Place(self._step, self._saved.moment + 1)
         else:
@@ -96,6 +97,12 @@ class Keeper:
         self._checkpoints.save_moment(place, {**host, "pipeline": snapshot})
         self._saved, self._saved_at = place, time.monotonic()
 
+    def wait(self) -> None:
+        """For the save under way. Another host can report its own failed write only if asked."""
+        while self._checkpoints.busy:
+            self._hosts.stop_signal()
+            time.sleep(0.01)
+
     @contextlib.contextmanager
     def saving_on_error(self) -> Iterator[None]:
         try:
@@ -103,9 +110,10 @@ class Keeper:
         except Exception:
             played = self._unsaved and self._unsaved["next_serial"]
             try:
-                if played and self._weights_are_held and self._hosts.in_step:
-                    self.save()
-                self._checkpoints.wait()
+                if self._hosts.in_step:
+                    if played and self._weights_are_held:
+                        self.save()
+                    self.wait()
             except MarsjaxError as error:  # the first error is the one to report
                 display.warn(f"no last checkpoint: {error}")
             raise

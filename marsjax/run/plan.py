@@ -3,7 +3,6 @@
 import concurrent.futures
 import dataclasses
 import json
-import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -142,9 +141,8 @@ def _estimates(blueprint: Blueprint, config: TrainConfig, chip: Tpu) -> dict[str
     work = estimates.learner_work(blueprint, groups)
     tasks = settings.eval_tasks or _EVALUATION_TASKS
     if settings.eval_data:
-        tasks = min(
-            len(held_out_tasks(config.tasks, settings.eval_data)), settings.eval_tasks or math.inf
-        )  # type: ignore[assignment]
+        held_out = held_out_tasks(config.tasks, settings.eval_data)
+        tasks = len(held_out[: settings.eval_tasks or None])
     evaluation = estimates.draw_lengths(roles, tasks * len(roles), 1)
     return {
         "group_size": size,

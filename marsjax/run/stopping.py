@@ -11,10 +11,10 @@ SIGNALS = signal.SIGINT, signal.SIGTERM
 
 @contextlib.contextmanager
 def stop_requests(request: Callable[[int], None]) -> Iterator[None]:
-    """A second Ctrl-C interrupts at once. Schedulers repeat SIGTERM, so that never does."""
+    """A second Ctrl-C kills at once. Schedulers repeat SIGTERM, so that never does."""
 
     def handle(number: int, frame: Any) -> None:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
         request(number)
 
     with contextlib.ExitStack() as stack:

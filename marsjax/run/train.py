@@ -74,7 +74,6 @@ def _follow(config: TrainConfig, settings: dict[str, str], hosts: Hosts) -> None
     engine = Engine(config, model, blueprint, epath.Path(folder), hosts)
     with stop_requests(hosts.request_stop):
         hosts.follow(between=lambda: engine.checkpoints.busy)  # which raises a failed write
-    engine.checkpoints.close()
 
 
 class Training:
@@ -113,7 +112,8 @@ class Training:
             agreement = _agreement(_settings(flags), model, blueprint)
             self._hosts.start((str(self.folder.path), agreement))
             self.engine = Engine(config, model, blueprint, self.folder.path, self._hosts)
-            stack.callback(self.engine.checkpoints.close)
+            if self._hosts.count == 1:  # after a fault, a write on many hosts may never end
+                stack.callback(self.engine.checkpoints.close)
             self._keeper = Keeper(config.checkpoints, self.engine, self._hosts, self.folder)
             self._open = stack.pop_all()
 
@@ -130,7 +130,7 @@ class Training:
                 self._stop_if_diverged()
                 self._evaluate_if_due(step)
                 if step >= steps:
-                    return
+                    return keeper.wait()
                 seconds = self._play(pipeline)
                 keeper.hold(step, pipeline.snapshot())  # a stop in the update keeps its groups
                 self._update(step, pipeline, seconds)

@@ -80,7 +80,8 @@ class PythonTool:
                 command = [*_bubblewrap(rules.fileno(), [python, *packages]), *command]
             try:
                 process = subprocess.Popen(
-                    command,
+                    # A scheduler signals every process, and that must not pass for a result.
+                    ["/bin/sh", "-c", 'trap "" TERM; exec "$@"', "sh", *command],
                     stdin=source,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,

@@ -14,6 +14,7 @@ from tests.support.models import (
     load,
     mesh_of,
     plain_logits,
+    transformers_logits,
 )
 from tests.support.tokenizers import byte_tokenizer
 
@@ -52,12 +53,7 @@ def save_random_model(folder, family, settings, dtype="float32"):
 
 
 def relative_error(name, tokens):
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    with torch.no_grad():
-        theirs = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        expected = theirs(torch.tensor(tokens)[None]).logits[0].numpy()
+    expected = transformers_logits(name, tokens)
     model = open_model(name)
     actual = plain_logits(model.config, load(model, mesh_of()), np.array(tokens))
     return np.abs(actual - expected).max() / np.abs(expected).max()

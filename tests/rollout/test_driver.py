@@ -180,14 +180,14 @@ def test_a_journal_rebuilds_a_task_and_nothing_is_done_twice(ticks):
 def test_a_call_that_has_finished_and_is_not_yet_delivered_is_not_made_again():
     calls = []
 
-    def tool():
-        calls.append(None)
+    def tool(items):
+        calls.append(items.sort())
         return {"$array": [10**30, "\ud800"]}
 
     def open_task(saved=None):
         sampler = echo()
         driver = Driver(sampler, sampler.stage, deterministic=False)
-        driver.admit(0, lambda ctx: ctx.call(tool), saved)
+        driver.admit(0, lambda ctx: ctx.call(tool, [2, 1]), saved)
         return driver
 
     driver, file = open_task(), io.BytesIO()

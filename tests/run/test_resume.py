@@ -1,6 +1,7 @@
 """Stopping a run of the tiny model, and going on from what it saved."""
 
 import contextlib
+import errno
 import resource
 import shutil
 import signal
@@ -12,6 +13,7 @@ import pytest
 from marsjax import MarsjaxError
 from marsjax.errors import Stopped
 from marsjax.learner.device import LearnerDevice
+from marsjax.learner.learner import Learner
 from marsjax.models.tiny import write_tiny_model
 from marsjax.rollout.snapshots import write_snapshot
 from marsjax.run import checkpoints
@@ -238,6 +240,46 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_stays(unbroken, halfway, b
     assert f"cannot write {halfway}/checkpoints/4: File too large" in str(caught.value)
     assert [path.name for path in (halfway / "checkpoints").iterdir()] == ["2"]
     assert_trees_close(state_of(train(halfway)), unbroken[1], 0)
+
+
+def test_a_save_that_fails_in_the_next_update_never_passes_for_whole(halfway):
+    run, updating = training(halfway, "--keep_checkpoints=1", "--checkpoint_every=1"), []
+    orbax = run.engine.checkpoints._orbax
+    finish = orbax.wait_until_finished
+
+    def fail_late():
+        finish()
+        if threading.current_thread() is not threading.main_thread():
+            while len(updating) < 2:
+                time.sleep(0.01)
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    def update_slowly():
+        updating.append(None)
+        time.sleep(0.5)
+
+    orbax.wait_until_finished = fail_late
+    slowly = at_call(Learner, "update", bool, update_slowly)
+    with slowly, pytest.raises(MarsjaxError, match="No space left"):
+        run.run()
+    assert saved_steps(halfway) == [2] and (halfway / "checkpoints/2/state").exists()
+
+
+@pytest.mark.parametrize("error", [OSError(errno.ESTALE, "stale"), ValueError("UNAVAILABLE: 503")])
+def test_a_passing_read_error_gives_no_checkpoint_up(finished, error):
+    def refuse():
+        raise error
+
+    flaky = at_call(checkpoints, "read_snapshot", (1).__eq__, refuse)
+    with flaky, pytest.raises(MarsjaxError, match="cannot restore"):
+        train(finished)
+    assert saved_steps(finished) == [2, 4]
+
+
+def test_what_a_killed_save_left_is_removed(halfway):
+    (halfway / "checkpoints/9/state.orbax-checkpoint-tmp").mkdir(parents=True)
+    train(halfway, "--steps=0", "--eval_data=")
+    assert not (halfway / "checkpoints/9").exists()
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_faulty_flags(flags, cause):
 def test_overlap_is_found_whatever_the_case_and_spaces():
     order = TaskOrder([Task("What is 1 + 2?", ("3",))], 0)
     held_out = [Task("What is 1 - 2?", ("-1",)), Task("what  IS\n1+2?", ("3",))]
-    [line] = doubts(order, held_out, None)
+    [line] = doubts(order, held_out, grade_exact)
     assert line.startswith("1 of 2 evaluation questions") and "IS" in line
     assert doubts(order, held_out[:1], grade_exact) == []
 
@@ -72,9 +72,14 @@ def test_the_check_of_references_is_bounded_and_an_outage_is_no_doubt(monkeypatc
     def down(text, answers):
         raise Outage
 
+    def never(text, answers):
+        return 0
+
     order = TaskOrder([Task(str(n), ("1",)) for n in range(1000)], 0)
+    assert doubts(order, [], never) == []  # a user's grader may cost money
+    monkeypatch.setattr(task_sets, "_FREE_GRADERS", (down, never))
     assert doubts(order, [], down) == []
     for step, tried in (0, 100), (1, 2):
         clock = types.SimpleNamespace(monotonic=itertools.count(0, step).__next__)
         monkeypatch.setattr(task_sets, "time", clock)
-        assert f"rejects {tried} of {tried} " in doubts(order, [], lambda text, answers: 0)[0]
+        assert f"rejects {tried} of {tried} " in doubts(order, [], never)[0]

@@ -38,7 +38,7 @@ def test_a_run_trains_every_role_and_fills_its_folder(unbroken):
     assert all(row["logprob_gap"] < 1e-5 and row["grad_norm"] > 0 for row in rows)
     for role in ROLES:
         assert sum(row.get(f"trained_tokens/{role}", 0) for row in rows) > 0
-        assert all(0 <= row[f"reward/{role}"] <= 1 for row in rows)
+        assert 0 < sum(row.get(f"reward/{role}", 0) for row in rows) < len(rows)
     start = load(tiny(), mesh_of())
     assert all((state.weights[name] != start[name]).any() for name in start)
     assert [(row["step"], row["n"]) for row in read_rows(run_dir / "eval.jsonl")] == [

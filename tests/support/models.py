@@ -59,6 +59,18 @@ def plain_logits(config, weights, tokens):
     return batch_logits(config, weights, tokens[None], mesh_of())[0]
 
 
+def transformers_logits(name, tokens):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model, report = AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    with torch.no_grad():
+        return model(torch.tensor(tokens)[None]).logits[0].numpy()
+
+
 def plain_logprobs(weights, tokens, temperature=1.0):
     """Of `tokens[1:]`, under the tiny model."""
     padded = np.pad(tokens, (0, -len(tokens) % 128))

@@ -1,0 +1,10 @@
+"""`marsjax export`, from a checkout: python launch/export.py --run_dir=... --output=..."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    from marsjax.cli import main
+
+    sys.exit(main(["export", *sys.argv[1:]]))

@@ -1,0 +1,60 @@
+"""Writes weights as a Hugging Face folder, with no more than a shard of them in memory."""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from marsjax.models.names import Stored
+from marsjax.models.weights import INDEX
+
+Tensor = tuple[str, np.ndarray]
+
+
+def hub_tensors(stored: Stored, block: np.ndarray, first: int = 0) -> Iterator[Tensor]:
+    """Of a whole weight, or of its layers from `first` on."""
+    names = stored.names[first : first + len(block)] if stored.names.ndim else stored.names
+    for at, name in np.ndenumerate(names):
+        yield name, (block[at].T if stored.transposed else block[at]).copy()
+
+
+def write_shards(folder: Path, tensors: Iterable[Tensor], shard_bytes: float) -> None:
+    drafts, total = [], 0
+    for number, shard in enumerate(_shards(tensors, shard_bytes)):
+        safetensors.numpy.save_file(shard, folder / f"{number}.draft", metadata={"format": "pt"})
+        drafts.append((folder / f"{number}.draft", list(shard)))
+        total += sum(tensor.nbytes for tensor in shard.values())
+        shard.clear()
+    if len(drafts) == 1:
+        drafts[0][0].rename(folder / "model.safetensors")
+        return
+    places = {}
+    for number, (draft, names) in enumerate(drafts, 1):
+        file = draft.rename(folder / f"model-{number:05d}-of-{len(drafts):05d}.safetensors")
+        places |= dict.fromkeys(names, file.name)
+    index = {"metadata": {"total_size": total}, "weight_map": places}
+    (folder / INDEX).write_text(json.dumps(index, indent=2))
+
+
+def copy_settings(source: Path, files: Iterable[Path], folder: Path, dtype: str) -> None:
+    """The config, tokenizer, template and generation files. Only the config's dtype changes."""
+    for path in files:
+        if path.name != INDEX:
+            shutil.copyfile(path, folder / path.name)
+    config = json.loads((source / "config.json").read_bytes())
+    config |= dict.fromkeys({"dtype", "torch_dtype"} & config.keys() or {"dtype"}, dtype)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+
+def _shards(tensors: Iterable[Tensor], shard_bytes: float) -> Iterator[dict[str, np.ndarray]]:
+    shard: dict[str, np.ndarray] = {}
+    size = 0
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > shard_bytes:
+            yield shard
+            shard, size = {}, 0
+        shard[name], size = tensor, size + tensor.nbytes
+    yield shard

@@ -1,0 +1,80 @@
+"""`marsjax export`: a checkpoint of any mesh as a Hugging Face folder. It uses no accelerator."""
+
+import dataclasses
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+from tqdm import tqdm
+
+from marsjax import storage
+from marsjax.errors import require
+from marsjax.models.names import hub_names
+from marsjax.models.source import Model
+from marsjax.models.writing import Tensor, copy_settings, hub_tensors, write_shards
+from marsjax.options import Options, option
+from marsjax.run.checkpoints import Checksums, quieten_orbax
+from marsjax.run.flags import Flags
+from marsjax.run.folder import folder_path
+from marsjax.run.saved import SavedRun
+
+
+@dataclasses.dataclass(frozen=True)
+class ExportConfig(Options):
+    run_dir: str = option("", "The run folder.")
+    output: str = option("", "The model's folder, which must be new or empty.")
+    step: int | None = option(None, "The checkpoint; by default, the latest.", minimum=0)
+    dtype: str = option(
+        "float32",
+        "float32 is exact. bfloat16 is half the size, and rounds small updates away.",
+        choices=("float32", "bfloat16"),
+    )
+    shard_gib: float = option(4.0, "Most GiB in a file, but for a larger tensor.", above=0)
+    model: str = option("", "Where the run's --model is now, if it has moved.")
+
+
+def main(arguments: Sequence[str]) -> None:
+    flags = Flags(arguments, {"export": ExportConfig})
+    if flags.wants_help:
+        print(flags.help())
+        return
+    config = flags.build()["export"]
+    require(config.run_dir and config.output, "export needs --run_dir and --output")
+    quieten_orbax()
+    run, output = SavedRun(config.run_dir), folder_path(config.output)
+    taken = output.exists() and (not output.is_dir() or any(output.iterdir()))
+    require(not taken, f"{output} already exists; choose another --output")
+    step, host = run.checkpoint(config.step)
+    model = run.source_model(host, config.model)
+    remote = storage.is_remote(output)
+    with storage.writing(output):
+        if not remote:
+            output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=None if remote else output.parent) as at:
+            (draft := Path(at) / "model").mkdir()
+            tensors = _tensors(run, step, host["checksums"], model, config)
+            write_shards(draft, tensors, config.shard_gib * 2**30)
+            copy_settings(model.folder, model.small_files(), draft, config.dtype)
+            if remote:
+                storage.upload(draft, output, last="config.json")
+            else:
+                draft.replace(output)
+    print(f"step {step} is in {output}")
+
+
+def _tensors(
+    run: SavedRun, step: int, checksums: Checksums, model: Model, config: ExportConfig
+) -> Iterator[Tensor]:
+    names = hub_names(model.config).items()
+    for name, stored in tqdm(names, "exporting", leave=False, disable=None):
+        saved = checksums[f"weights/{name}"]
+        rows, *rest = saved["shape"]
+        if stored.names.ndim:
+            rows = max(1, int(config.shard_gib * 2**30 / (4 * math.prod(rest))))
+        blocks = run.checkpoints.read_blocks(step, f"weights/{name}", saved["sum"], rows)
+        for number, block in enumerate(blocks):
+            rounded = np.asarray(block, jnp.dtype(config.dtype))
+            yield from hub_tensors(stored, rounded, number * rows)

@@ -1,0 +1,55 @@
+"""A run folder, opened for reading. It takes no claim, so the run may still be going."""
+
+import json
+from typing import Any
+
+from marsjax.data.text import read_text
+from marsjax.errors import MarsjaxError, require
+from marsjax.models.source import Model, open_model
+from marsjax.run import display
+from marsjax.run.checkpoints import CheckpointConfig, Checkpoints, Damaged
+from marsjax.run.folder import folder_path, require_format
+
+
+class SavedRun:
+    def __init__(self, run_dir: str) -> None:
+        self.path = folder_path(run_dir)
+        require(
+            (self.path / "run.json").exists(), f"{run_dir} is no run folder: it has no run.json"
+        )
+        try:
+            require_format(self.path, dict(json.loads(read_text(self.path / "run.json"))))
+        except (ValueError, TypeError) as error:
+            raise MarsjaxError(f"cannot read {self.path / 'run.json'}: {error}") from error
+        self.arguments = [line for line in read_text(self.path / "flags.txt").split("\n") if line]
+        self.checkpoints = Checkpoints(self.path / "checkpoints", CheckpointConfig())
+
+    def flag(self, name: str) -> str:
+        values = dict(argument.partition("=")[::2] for argument in self.arguments)
+        return values.get(f"--{name}", "")
+
+    def checkpoint(self, step: int | None) -> tuple[int, dict[str, Any]]:
+        """The latest whole one, or that of `step`: its step, and all that it holds but arrays."""
+        whole = [each for each in self.checkpoints.steps() if self.checkpoints.places(each)]
+        require(whole, f"{self.path} has no checkpoint yet")
+        require(step is None or step in whole, f"--step={step}: {self.path} has {sorted(whole)}")
+        for each in whole if step is None else [step]:
+            for place in self.checkpoints.places(each):
+                try:
+                    return each, self.checkpoints.read_moment(place)
+                except Damaged as error:
+                    display.warn(str(error))
+        raise MarsjaxError(f"{self.path} has no checkpoint that can be used")
+
+    def source_model(self, host: dict[str, Any], moved_to: str = "") -> Model:
+        """The model that the run began from."""
+        name = moved_to or self.flag("model")
+        try:
+            model = open_model(name)
+        except MarsjaxError as error:
+            raise MarsjaxError(f"{error}; if it has moved, say where with --model") from error
+        require(
+            model.digest == host["identity"]["model"],
+            f"{name} is not the model that {self.path} began from; name that one with --model",
+        )
+        return model

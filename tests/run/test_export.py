@@ -1,0 +1,101 @@
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+from marsjax import cli
+from marsjax.models.source import open_model
+from marsjax.models.tiny import tiny_model_folder, write_tiny_model
+from tests.support.models import (
+    EXPERTS,
+    assert_trees_close,
+    load,
+    mesh_of,
+    plain_logits,
+    transformers_logits,
+)
+from tests.support.runs import training
+
+FAMILIES = {
+    "llama": {"model_type": "llama", "tie_word_embeddings": True},
+    "qwen2": {"model_type": "qwen2"},
+    "qwen3": {},
+    "qwen3_moe": EXPERTS,
+}
+
+
+def export(run_dir, output, *flags):
+    return cli.main(["export", f"--run_dir={run_dir}", f"--output={output}", *flags])
+
+
+def test_a_trained_run_comes_out_exactly_with_its_sources_files(unbroken, tmp_path):
+    assert export(unbroken[0], tmp_path / "out", "--shard_gib=0.00001") == 0
+    assert len(list(tmp_path.glob("out/model-*-of-*.safetensors"))) > 5
+    assert_trees_close(load(open_model(f"{tmp_path}/out"), mesh_of()), unbroken[1].weights, 0)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        assert (tmp_path / "out" / name).read_bytes() == (tiny_model_folder() / name).read_bytes()
+    ours, theirs = (
+        json.loads((f / "config.json").read_text()) for f in (tmp_path / "out", tiny_model_folder())
+    )
+    assert ours == theirs | {"dtype": "float32"}
+
+    assert export(unbroken[0], tmp_path / "small", "--dtype=bfloat16", "--step=2") == 0
+    sizes = [
+        sum(p.stat().st_size for p in tmp_path.glob(f"{f}/*.safetensors")) for f in ("small", "out")
+    ]
+    assert sizes[0] < 0.6 * sizes[1]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "small"]
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_gives_the_same_logits_in_transformers(family, tmp_path):
+    (source := tmp_path / "source").mkdir()
+    write_tiny_model(source, **FAMILIES[family])
+    (source / "generation_config.json").write_text('{"temperature": 0.3, "do_sample": true}')
+    mesh = "--mesh=fsdp=2,expert=2,tensor=2" if "moe" in family else "--mesh=fsdp=4,tensor=2"
+    run = training(tmp_path / "run", f"--model={source}", mesh, devices=8)
+    # One optimiser step on a random gradient, which spares compiling a whole run for each family.
+    learning, rng = run.engine.learning, np.random.default_rng(0)
+    learning.gradient = jax.tree.map(
+        lambda w: jax.device_put(rng.standard_normal(w.shape, "f"), w.sharding),
+        learning.state.weights,
+    )
+    learning.take_step(0.05)
+    run._keeper.hold(1, {})
+    run.folder.begin(run._flags, 1)
+    run._keeper.save()
+    run.close()
+
+    assert export(tmp_path / "run", tmp_path / "out") == 0
+    assert (tmp_path / "out/generation_config.json").exists()
+    tokens, weights = rng.integers(13, size=30), jax.device_get(learning.state.weights)
+    ours = plain_logits(learning.setup.model, weights, tokens)
+    assert_trees_close(ours, transformers_logits(tmp_path / "out", tokens), 1e-4)
+    assert np.abs(ours - transformers_logits(source, tokens)).max() > 0.01
+
+
+def _zero_the_arrays(run_dir):
+    for path in run_dir.glob("checkpoints/4/state/*/d/*"):
+        path.write_bytes(bytes(path.stat().st_size))
+
+
+@pytest.mark.parametrize(
+    ("harm", "flags", "cause"),
+    [
+        (lambda run: (run / "run.json").unlink(), [], "is no run folder"),
+        (lambda run: shutil.rmtree(run / "checkpoints"), [], "has no checkpoint yet"),
+        (lambda run: None, ["--step=3"], "has [2, 4]"),
+        (lambda run: write_tiny_model(run, rope_theta=5.0), ["--model={}"], "is not the model"),
+        (lambda run: None, ["--output={}"], "already exists"),
+        (_zero_the_arrays, [], "is damaged"),
+    ],
+)
+def test_a_refusal_names_its_cause_and_writes_nothing(
+    unbroken, tmp_path, capsys, harm, flags, cause
+):
+    harm(run_dir := shutil.copytree(unbroken[0], tmp_path / "run"))
+    assert export(run_dir, tmp_path / "out", *(flag.format(run_dir) for flag in flags)) == 1
+    assert cause in capsys.readouterr().err and list(tmp_path.iterdir()) == [run_dir]
