@@ -4,8 +4,6 @@ A row is a forest of token trees, depth first (see `kernels/tree_blocks.py`). It
 are listed apart, each with the position that predicts it, since one position can predict several.
 """
 
-import dataclasses
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +11,7 @@ import numpy as np
 from jaxtyping import Float, Int, UInt8
 
 from marsjax.grpo import Targets
+from marsjax.learner.placing import Row, assign_rows, common_prefix, inputs_of, sort_key
 from marsjax.records import Sample, route_array
 
 
@@ -38,38 +37,11 @@ class Packed(NamedTuple):
     used_tokens: int
 
 
-@dataclasses.dataclass
-class _Bundle:
-    """Samples that go into a row together, and at most how many tokens and slots they take."""
-
-    members: list[int] = dataclasses.field(default_factory=list)
-    tokens: int = 0
-    slots: int = 0
-
-    @property
-    def size(self) -> int:
-        return max(self.tokens, self.slots)
-
-    def take(self, other: "_Bundle", shared: int, capacity: int) -> bool:
-        tokens, slots = self.tokens + other.tokens - shared, self.slots + other.slots
-        if max(tokens, slots) > capacity:
-            return False
-        self.members, self.tokens, self.slots = self.members + other.members, tokens, slots
-        return True
-
-
 def pack(
     samples: Sequence[Sample], weights: Sequence[float], row_lengths: Sequence[int], rows: int
 ) -> list[Packed]:
     """Micro-batches of `rows` rows. `weights[i]` is the loss weight of each token of sample i."""
-    groups = _bundle_by_prompt(samples, max(row_lengths))
-    # Short rows on every shard beat long rows on a few.
-    share = sum(group.size for group in groups) / rows
-    capacity = _bucket(row_lengths, max(share, *(group.size for group in groups)))
-    filled = _first_fit_decreasing(
-        groups, [_prompt(samples[g.members[0]]) for g in groups], capacity
-    )
-    filled.sort(key=lambda row: -row.size)
+    filled = assign_rows(samples, row_lengths, rows)
     return [
         _lay_out(
             filled[at : at + rows], samples, weights, rows, _bucket(row_lengths, filled[at].size)
@@ -109,57 +81,21 @@ def empty_batch(rows: int, length: int) -> Batch:
     )
 
 
-def _bundle_by_prompt(samples: Sequence[Sample], capacity: int) -> list[_Bundle]:
-    """In the order of their prompts. A prompt's samples are split only if no row holds them."""
-    bundles: list[_Bundle] = []
-    keys = [(_order(_prompt(sample)), _order(_inputs(sample))) for sample in samples]
-    by_tokens = sorted(range(len(samples)), key=keys.__getitem__)
-    for _, members in itertools.groupby(by_tokens, key=lambda index: keys[index][0]):
-        previous = None
-        for index in members:
-            inputs = _inputs(samples[index])
-            alone = _Bundle([index], len(inputs), len(samples[index].sampled))
-            if alone.size > capacity:
-                raise ValueError(f"a sample of {alone.size} tokens fits no row of {capacity}")
-            if previous is None or not bundles[-1].take(alone, _common(previous, inputs), capacity):
-                bundles.append(alone)
-            previous = inputs
-    return bundles
-
-
-def _first_fit_decreasing(
-    groups: list[_Bundle], prompts: list[np.ndarray], capacity: int
-) -> list[_Bundle]:
-    # The prompts are sorted, so two of them share the least that any neighbours between them do.
-    neighbours = np.array([_common(a, b) for a, b in itertools.pairwise(prompts)], int)
-    rows: list[tuple[_Bundle, list[int]]] = []
-    for index in sorted(range(len(groups)), key=lambda i: -groups[i].size):
-        before = np.minimum.accumulate(neighbours[:index][::-1])[::-1]
-        shared = [*before.tolist(), 0, *np.minimum.accumulate(neighbours[index:]).tolist()]
-        for row, residents in rows:
-            if row.take(groups[index], max(shared[i] for i in residents), capacity):
-                residents.append(index)
-                break
-        else:
-            rows.append((dataclasses.replace(groups[index]), [index]))
-    return [row for row, _ in rows]
-
-
 def _lay_out(
-    bundles: list[_Bundle],
+    filled: list[Row],
     samples: Sequence[Sample],
     weights: Sequence[float],
     rows: int,
     length: int,
 ) -> Packed:
     batch, places, used_tokens = empty_batch(rows, length), [], 0
-    for row, bundle in enumerate(bundles):
+    for row, (members, _) in enumerate(filled):
         previous = path = np.zeros(0, int)
         end = slot = 0
-        members = sorted(bundle.members, key=lambda index: _order(_inputs(samples[index])))
+        members = sorted(members, key=lambda index: sort_key(inputs_of(samples[index])))
         for response, index in enumerate(members):
-            sample, inputs = samples[index], _inputs(samples[index])
-            shared = _common(previous, inputs)
+            sample, inputs = samples[index], inputs_of(samples[index])
+            shared = common_prefix(previous, inputs)
             new = np.arange(end, end + len(inputs) - shared)
             previous, path, end = inputs, np.concatenate([path[:shared], new]), end + len(new)
             batch.tokens[row, new] = inputs[shared:]
@@ -179,25 +115,6 @@ def _lay_out(
             places.append((sample, place))
         used_tokens += end
     return Packed(batch, places, used_tokens)
-
-
-def _prompt(sample: Sample) -> np.ndarray:
-    return sample.tokens[: sample.sampled[0]]
-
-
-def _inputs(sample: Sample) -> np.ndarray:
-    """The last trained token predicts nothing, so it is never computed."""
-    return sample.tokens[: sample.sampled[-1]]
-
-
-def _order(tokens: np.ndarray) -> bytes:
-    return tokens.astype(">u4").tobytes()
-
-
-def _common(a: np.ndarray, b: np.ndarray) -> int:
-    length = min(len(a), len(b))
-    differences = np.flatnonzero(a[:length] != b[:length])
-    return int(differences[0]) if len(differences) else length
 
 
 def _bucket(lengths: Sequence[int], size: float) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Bool, Float, Int
 
 from marsjax import mesh as meshes
@@ -33,6 +33,10 @@ class Setup:
     optimizer: OptimizerConfig
     remat: bool
     attention: TreeKernel
+
+    @property
+    def shardings(self) -> dict[str, NamedSharding]:
+        return weight_shardings(self.model, self.mesh, meshes.LEARNER_LAYOUT)
 
 
 class TrainState(NamedTuple):
@@ -136,8 +140,7 @@ def _logprobs(setup: Setup, weights: Weights, batch: Batch) -> tuple[Array, Arra
 
 
 def _sharded(setup: Setup, weights: Any) -> Weights:
-    shardings = weight_shardings(setup.model, setup.mesh, meshes.LEARNER_LAYOUT)
-    return jax.lax.with_sharding_constraint(weights, shardings)
+    return jax.lax.with_sharding_constraint(weights, setup.shardings)
 
 
 def _replicated(setup: Setup, tree: Any) -> Any:

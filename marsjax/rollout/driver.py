@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import dataclasses
+import time
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Protocol
 
@@ -33,7 +34,7 @@ class ReplySource(Protocol):
     def idle(self) -> bool: ...
     def submit(self, request: Request, partial: list[Reply] | None = None) -> None: ...
     def cancel(self, key: RequestKey) -> None: ...
-    def step(self, start_new: bool = True) -> list[tuple[RequestKey, list[Reply]]]: ...
+    def step(self, start_new: bool, meanwhile: Pause) -> list[tuple[RequestKey, list[Reply]]]: ...
     def begun(self) -> dict[RequestKey, int]: ...
     def unfinished(self) -> dict[RequestKey, list[Reply]]: ...
 
@@ -52,12 +53,15 @@ class Driver:
     """In deterministic mode each call's result arrives on the next tick, however long it takes."""
 
     def __init__(self, sampler: ReplySource, stage: Stage, deterministic: bool) -> None:
+        self.seconds_waited = 0.0
+        """For tools and graders."""
         self._sampler = sampler
         self._stage = stage
         self._deterministic = deterministic
         self._threads = CallPool()
         self._episodes: dict[int, Episode] = {}
         self._calls: dict[RequestKey, concurrent.futures.Future[Outcome]] = {}
+        self._replies: dict[RequestKey, list[Reply]] = {}  # finished in the last chunk
         self._output = Output()
 
     @property
@@ -67,7 +71,8 @@ class Driver:
     def oldest_version(self) -> int | None:
         """Of all the tokens that open tasks have sampled, or are sampling, and not yet emitted."""
         held = (v for episode in self._episodes.values() for v in episode.unemitted.values())
-        return min((*held, *self._sampler.begun().values()), default=None)
+        finished = (reply.versions[0] for replies in self._replies.values() for reply in replies)
+        return min((*held, *finished, *self._sampler.begun().values()), default=None)
 
     def admit(
         self,
@@ -86,16 +91,27 @@ class Driver:
                 progress[pending["number"]] = pending["result"]
         self._settle(episode, 0, progress)
 
-    def tick(self, start_new: bool = True, pause: Pause = no_pause) -> Output:
-        """Delivers the finished calls, decodes a chunk, and delivers the finished replies."""
-        decoding = not self._sampler.idle and (start_new or self._sampler.begun())
-        while (self._deterministic or not decoding) and not self._calls_are_ready():
-            pause()
-        for key in sorted(key for key, call in self._calls.items() if call.done()):
-            if key in self._calls:  # an earlier delivery may have ended its task
-                self._deliver(key, self._calls.pop(key).result())
-        for key, replies in self._sampler.step(start_new):
-            self._deliver(key, replies)
+    def tick(
+        self, start_new: bool = True, pause: Pause = no_pause, then: Pause = no_pause
+    ) -> Output:
+        """Decodes a chunk, and meanwhile delivers the finished calls and the last chunk's replies.
+
+        `then` follows those deliveries, while the chunk is still being decoded.
+        """
+        sampler = self._sampler
+        has_work = self._replies or (not sampler.idle and (start_new or sampler.begun()))
+
+        def deliver() -> None:
+            while (self._deterministic or not has_work) and not self._calls_are_ready():
+                pause()
+            for key in sorted(key for key, call in self._calls.items() if call.done()):
+                if key in self._calls:  # an earlier delivery may have ended its task
+                    self._deliver(key, self._calls.pop(key).result())
+            while self._replies:
+                self._deliver(key := min(self._replies), self._replies.pop(key))
+            then()
+
+        self._replies |= sampler.step(start_new, deliver)
         return self.take_output()
 
     def take_output(self) -> Output:
@@ -112,7 +128,8 @@ class Driver:
             for serial, episode in self._episodes.items()
         }
         finished = {k: c.result() for k, c in self._calls.items() if c.done() and not c.exception()}
-        for (serial, number), result in [*self._sampler.unfinished().items(), *finished.items()]:
+        pending: dict[RequestKey, Any] = self._sampler.unfinished() | self._replies | finished
+        for (serial, number), result in pending.items():
             request = self._episodes[serial].waits[number].description
             tasks[str(serial)]["pending"].append(
                 Entry(number=number, request=request, result=result)
@@ -126,7 +143,9 @@ class Driver:
 
     def _calls_are_ready(self) -> bool:
         when = "ALL_COMPLETED" if self._deterministic else "FIRST_COMPLETED"
+        started = time.monotonic()
         done, running = concurrent.futures.wait(self._calls.values(), _PAUSE_SECONDS, when)
+        self.seconds_waited += time.monotonic() - started
         return not running or (bool(done) and not self._deterministic)
 
     def _deliver(self, key: RequestKey, result: Any) -> None:
@@ -150,18 +169,22 @@ class Driver:
         for number, (work, *_) in episode.waits.items():
             if number < first_new:
                 continue
-            if not isinstance(work, Call):
-                self._sampler.submit(work, progress.get(number))
-            elif number in progress:
-                call = self._calls[episode.serial, number] = concurrent.futures.Future()
-                call.set_result(progress[number])
+            key, saved = (episode.serial, number), progress.get(number)
+            if isinstance(work, Call) and saved:
+                self._calls[key] = concurrent.futures.Future()
+                self._calls[key].set_result(saved)
+            elif isinstance(work, Call):
+                self._calls[key] = self._threads.submit(work)
+            elif saved and all(reply.finish for reply in saved):
+                self._replies[key] = saved
             else:
-                self._calls[episode.serial, number] = self._threads.submit(work)
+                self._sampler.submit(work, saved)
 
     def _drop(self, episode: Episode) -> None:
         del self._episodes[episode.serial]
         episode.close()
         for number in episode.waits:
             self._sampler.cancel((episode.serial, number))
+            self._replies.pop((episode.serial, number), None)
             if call := self._calls.pop((episode.serial, number), None):
                 call.cancel()

@@ -14,7 +14,11 @@ from marsjax.rollout.system import System
 
 
 def evaluate(
-    system: System, tasks: Sequence[Task], driver: Driver, max_open_tasks: int, pause: Pause = no_pause
+    system: System,
+    tasks: Sequence[Task],
+    driver: Driver,
+    max_open_tasks: int,
+    pause: Pause = no_pause,
 ) -> dict[str, Any]:
     """`n` tasks were scored; `skipped` ones had an outage or a prompt over its limit."""
     results: dict[int, Any] = {}

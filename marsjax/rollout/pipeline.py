@@ -9,7 +9,7 @@ from marsjax.errors import Changed, MarsjaxError
 from marsjax.options import Options, option
 from marsjax.records import Task
 from marsjax.rollout.context import Stage
-from marsjax.rollout.driver import Driver, Output, Pause, ReplySource, no_pause
+from marsjax.rollout.driver import Driver, Pause, ReplySource, no_pause
 from marsjax.rollout.ledger import Finished, role_metrics
 from marsjax.rollout.system import System
 
@@ -56,17 +56,17 @@ class Pipeline:
         self._next_serial = 0
         self._barren_tasks = 0
         self._fruitful: set[int] = set()  # open tasks that have given a group to train on
-        self._counts: collections.Counter[str] = collections.Counter()
+        self._counts: Any = collections.Counter()
 
     def play(self, pause: Pause = no_pause) -> None:
         """Until an update is due. A snapshot may be taken in `pause`, and before or after."""
         while not self._due:
             self._admit()
-            self._take(self._driver.take_output())
-            before = self._sampler.counts.copy()
-            output = self._driver.tick(not self._draining, pause)
-            self._counts += self._sampler.counts - before
-            self._take(output)
+            self._take()
+            counts, waited = self._sampler.counts.copy(), self._driver.seconds_waited
+            self._driver.tick(not self._draining, pause, then=self._take)
+            self._counts += self._sampler.counts - counts
+            self._counts["seconds/tools"] += self._driver.seconds_waited - waited
             pause()
 
     def take_batch(self) -> tuple[list[Finished], dict[str, Any]]:
@@ -183,8 +183,8 @@ class Pipeline:
         task = self._task_at(serial)
         self._driver.admit(serial, lambda ctx: self._system.rollout(ctx, task), saved)
 
-    def _take(self, output: Output) -> None:
-        roles = self._config.train_roles
+    def _take(self) -> None:
+        output, roles = self._driver.take_output(), self._config.train_roles
         self._counts += output.counts
         if abandoned := sum(isinstance(result, Exception) for result in output.results.values()):
             self._counts["abandoned_tasks"] += abandoned
@@ -202,7 +202,9 @@ class Pipeline:
     def _diagnosis(self) -> str:
         means = role_metrics(self._queue)
         facts = [f"{name} {value:.2f}" for name, value in means.items() if "length" not in name]
-        facts += [f"{name} {count}" for name, count in self._counts.items()]
+        facts += [
+            f"{name} {count}" for name, count in self._counts.items() if "seconds" not in name
+        ]
         return (
             f"{self._barren_tasks} tasks in a row gave no group with unequal rewards to train on "
             f"({', '.join(facts) or 'no group was emitted'}); check the roles' length limits, "

@@ -30,14 +30,18 @@ class SamplerDevice:
     def prefill(self, command: PrefillCommand) -> None:
         self._cache = programs.prefill(self.setup, self._weights, self._cache, self._put(command))
 
+    def wait(self) -> None:
+        jax.block_until_ready(self._cache)
+
     def copy_pages(self, command: CopyCommand) -> None:
         self._cache = programs.copy_pages(self.setup, self._cache, self._put(command))
 
     def decode(self, command: DecodeCommand) -> programs.Decoded:
+        """Returns at once, with arrays that are still being computed."""
         self._cache, out = programs.decode(
             self.setup, self._weights, self._cache, self._put(command)
         )
-        return jax.device_get(out)
+        return out
 
     def _put(self, command: Any) -> Any:
         return meshes.put_batch(command, self.setup.mesh)

@@ -21,7 +21,7 @@ class PagePool:
         self._free = dict.fromkeys(range(1, pages + 1))  # ordered: longest unused first
         self._holders = [0] * (pages + 1)
         self._page_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._keys_of: dict[int, list[bytes]] = {}  # a page that fills up gains a key
 
     @property
     def free(self) -> int:
@@ -48,15 +48,16 @@ class PagePool:
         pages = [page for _, page in zip(range(count), self._free, strict=False)]
         assert len(pages) == count
         for page in pages:
-            if page in self._key_of:
-                del self._page_of[self._key_of.pop(page)]
+            for key in self._keys_of.pop(page, ()):
+                del self._page_of[key]
         self.hold(pages)
         return pages
 
     def publish(self, keys: Sequence[bytes], pages: Sequence[int]) -> None:
         for key, page in zip(keys, pages, strict=False):
             if key not in self._page_of:
-                self._page_of[key], self._key_of[page] = page, key
+                self._page_of[key] = page
+                self._keys_of.setdefault(page, []).append(key)
 
     def release(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # so that a prefix outlives its continuations

@@ -1,14 +1,21 @@
 """Takes requests and gives replies, a chunk of decoding at a time."""
 
 import collections
+import concurrent.futures
 import copy
+import time
 from collections.abc import Callable
+from typing import Any
+
+import jax
 
 from marsjax.records import Reply, Request, RequestKey
 from marsjax.sampler import commands
 from marsjax.sampler.device import SamplerDevice
 from marsjax.sampler.programs import Decoded
-from marsjax.sampler.scheduler import Scheduler, Sequence
+from marsjax.sampler.scheduler import Plan, Scheduler, Sequence
+
+_FETCHER = concurrent.futures.ThreadPoolExecutor(1, "marsjax-fetch")
 
 
 class Sampler:
@@ -18,7 +25,7 @@ class Sampler:
         self, device: SamplerDevice, detokenize: Callable[[list[int]], str], version: int = 0
     ) -> None:
         self.version = version
-        self.counts: collections.Counter[str] = collections.Counter()
+        self.counts: Any = collections.Counter()  # of tokens and steps, and of seconds
         self._device = device
         self._detokenize = detokenize
         self._scheduler = Scheduler(device.setup.shapes)
@@ -60,54 +67,78 @@ class Sampler:
             for key, group in self._groups.items()
         }
 
-    def step(self, start_new: bool = True) -> list[tuple[RequestKey, list[Reply]]]:
-        """Decodes one chunk, and returns the requests whose last reply ended in it."""
+    def step(
+        self, start_new: bool = True, meanwhile: Callable[[], object] = lambda: None
+    ) -> list[tuple[RequestKey, list[Reply]]]:
+        """Decodes one chunk, and returns the requests whose last reply ended in it.
+
+        `meanwhile` runs while the devices decode. It may submit and cancel.
+        """
         shapes, evictions = self._scheduler.shapes, self._scheduler.evictions
         plans = self._scheduler.plan(None if start_new else self.begun())
         self.counts["evictions"] += self._scheduler.evictions - evictions
         if not any(plan.decodes for plan in plans):
+            meanwhile()
             return []
-        for command in commands.prefill_commands(plans, shapes):
-            self._device.prefill(command)
-            self.counts["prefilled_tokens"] += int(command.query_starts[:, -1].sum())
-        if any(plan.copies for plan in plans):
-            self._device.copy_pages(commands.copy_command(plans, shapes))
-        decoded = self._device.decode(commands.decode_command(plans, shapes))
-        self.counts["decode_steps"] += int((decoded.tokens >= 0).any((0, 1)).sum())
+        self._prefill(plans)
+        command, started = commands.decode_command(plans, shapes), time.monotonic()
+        fetching = _FETCHER.submit(_fetch, self._device.decode(command))
+        meanwhile()
+        decoded, finished = fetching.result()
+        steps = int((decoded.tokens >= 0).any((0, 1)).sum())
+        self.counts.update({"decode_steps": steps, "seconds/decode": finished - started})
 
         ended = set()
         for replica, plan in enumerate(plans):
             for slot, sequence in enumerate(plan.decodes):
-                self._extend(sequence, decoded, (replica, slot))
-                if sequence.reply.finish:
-                    ended.add(sequence)
+                if sequence.request.key in self._groups:
+                    self._extend(sequence, decoded, (replica, slot))
+                    if sequence.reply.finish:
+                        ended.add(sequence)
         self._scheduler.remove(ended)
         keys = sorted({sequence.request.key for sequence in ended})
         done = [key for key in keys if all(s.reply.finish for s in self._groups[key])]
         return [(key, [s.reply for s in self._groups.pop(key)]) for key in done]
 
+    def _prefill(self, plans: list[Plan]) -> None:
+        shapes, started, tokens = self._scheduler.shapes, time.monotonic(), 0
+        for command in commands.prefill_commands(plans, shapes):
+            self._device.prefill(command)
+            tokens += int(command.query_starts[:, -1].sum())
+        if any(plan.copies for plan in plans):
+            self._device.copy_pages(commands.copy_command(plans, shapes))
+        if tokens:
+            self._device.wait()  # or its time would pass for decoding's
+            seconds = time.monotonic() - started
+            self.counts.update({"prefilled_tokens": tokens, "seconds/prefill": seconds})
+
     def _extend(self, sequence: Sequence, decoded: Decoded, at: tuple[int, int]) -> None:
-        reply, tokens = sequence.reply, decoded.tokens[at]
-        for step, token in enumerate(tokens[tokens >= 0].tolist()):
+        reply, stops, before = sequence.reply, sequence.request.stop, len(sequence.reply.tokens)
+        tokens = decoded.tokens[at]
+        for token in tokens[tokens >= 0].tolist():
             reply.tokens.append(token)
-            reply.logprobs.append(float(decoded.logprobs[at][step]))
-            if decoded.routes is not None:
-                reply.routes.append(decoded.routes[at][step].tobytes())
-            reply.versions.append(self.version)
-            self.counts["decoded_tokens"] += 1
             if token in self._device.setup.end_tokens:
                 reply.finish = "end"
-            elif self._reached_stop(reply, sequence.request.stop):
+            elif stops and self._reached_stop(reply, stops):
                 reply.finish = "stop"
-            elif not sequence.budget:
-                reply.finish = "length"
             if reply.finish:
-                return
+                break
+        if not (reply.finish or sequence.budget):
+            reply.finish = "length"
+        count = len(reply.tokens) - before
+        reply.logprobs += decoded.logprobs[at][:count].tolist()
+        reply.versions += [self.version] * count
+        if decoded.routes is not None:
+            reply.routes += map(bytes, decoded.routes[at][:count])
+        self.counts["decoded_tokens"] += count
 
     def _reached_stop(self, reply: Reply, stops: tuple[str, ...]) -> bool:
-        if not stops:
-            return False
         # A token holds at least a byte; one more, as a tokenizer may drop the first one's space.
         window = max(len(stop.encode()) for stop in stops) + 1
         tail = self._detokenize(reply.tokens[-window:])
         return any(stop in tail for stop in stops)
+
+
+def _fetch(decoded: Decoded) -> tuple[Decoded, float]:
+    """With the time at which the devices finished, however long the host was busy."""
+    return jax.device_get(decoded), time.monotonic()

@@ -55,6 +55,7 @@ class _Replica:
     def __init__(self, shapes: Shapes) -> None:
         self.pool = PagePool(shapes.pages)
         self.running: list[Sequence] = []
+        self.replies: set[int] = set()  # the pages that were last filled by decoding
 
 
 class Scheduler:
@@ -97,9 +98,7 @@ class Scheduler:
         for sequence in sorted(self._waiting, key=lambda s: s.rank):
             if accepting and (only is None or sequence.request.key in only):
                 # A group stays on one replica, where its prompt's pages are.
-                replica = homes.get(sequence.request.key) or min(
-                    accepting, key=lambda r: (len(r.running), -r.pool.free)
-                )
+                replica = homes.get(sequence.request.key) or self._home(sequence, accepting)
                 if replica in accepting:
                     if self._start(replica, sequence, plans[replica]):
                         homes[sequence.request.key] = replica
@@ -110,6 +109,20 @@ class Scheduler:
         for replica, plan in plans.items():
             replica.pool.release([source for source, _ in plan.copies])
         return [plan._replace(decodes=list(plan.decodes)) for plan in plans.values()]
+
+    def _home(self, sequence: Sequence, replicas: list[_Replica]) -> _Replica:
+        """The least busy, unless one with a free slot holds a reply that the sequence continues."""
+        if len(replicas) == 1:
+            return replicas[0]
+        keys = prefix_keys(sequence.tokens[:-1], self.shapes.page_size)
+
+        def cost(replica: _Replica) -> tuple[bool, int, int]:
+            has_room = len(replica.running) < self.shapes.slot_buckets[-1]
+            # Not for an opening that all prompts share, which would draw them all to one replica.
+            continues = has_room and not replica.replies.isdisjoint(replica.pool.find(keys))
+            return not continues, len(replica.running), -replica.pool.free
+
+        return min(replicas, key=cost)
 
     def _pages_for_chunk(self, sequence: Sequence) -> int:
         cached = sequence.length - 1 + min(self.shapes.decode_steps, sequence.budget)
@@ -151,6 +164,13 @@ class Scheduler:
         return True
 
     def _stop(self, replica: _Replica, sequence: Sequence) -> None:
+        """Its whole pages stay known, for a next turn, or for itself after an eviction."""
         replica.running.remove(sequence)
+        page_size = self.shapes.page_size
+        whole = (sequence.length - 1) // page_size * page_size
+        replica.pool.publish(prefix_keys(sequence.tokens[:whole], page_size), sequence.pages)
+        first_own = len(sequence.request.prompt) // page_size
+        replica.replies.difference_update(sequence.pages[:first_own])
+        replica.replies.update(sequence.pages[first_own:])
         replica.pool.release(sequence.pages)
         sequence.pages = []

@@ -48,14 +48,18 @@ def roles(batch):
 
 
 def test_a_solver_group_trains_while_its_verifiers_still_decode():
-    updates = batches(slow_verifiers, SVC, max_open_tasks=1)
-    [group], _, sampler = next(updates)
-    [(request, _, replies)] = sampler.open.values()
-    assert roles([group]) == ["solver"]
-    assert request.role == "verifier" and request.key[0] == group.record["task"]
+    def script(role, prompt, member):
+        late = role == "solver" and "task 1\n" in prompt
+        return slow_verifiers(role, prompt, member) + " and so on" * late
+
+    updates = batches(script, SVC, groups_per_update=2)
+    batch, _, sampler = next(updates)
+    request, _, replies = sampler.open[min(sampler.open)]
+    assert roles(batch) == ["solver"] * 2
+    assert request.role == "verifier" and request.key[0] == batch[0].record["task"]
     assert all(reply.tokens and not reply.finish for reply in replies)
 
-    [verifiers], _, _ = next(updates)
+    [verifiers, _], _, _ = next(updates)
     assert all(set(sample.versions) == {0, 1} for sample in verifiers.samples)
 
 

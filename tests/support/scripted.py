@@ -53,8 +53,10 @@ class ScriptedSampler:
     def unfinished(self):
         return {key: copy.deepcopy(replies) for key, (_, _, replies) in self.open.items()}
 
-    def step(self, start_new=True):
+    def step(self, start_new=True, meanwhile=lambda: None):
         running = sorted(self.open if start_new else self.begun())
+        meanwhile()
+        running = [key for key in running if key in self.open]
         self.counts["decode_steps"] += bool(running)
         for key in running:
             for ids, reply in zip(*self.open[key][1:], strict=True):

@@ -54,8 +54,10 @@ _DOUBTED = re.compile(
 )
 _RIVAL_BEFORE = re.compile(rf"(?<![\w.])(-?[\d./]*\d|\b[A-E])[\s$,]+(?:or|OR)\b{_FILLER}$")
 _ANY_MARKER = r"(?:####|A:|(?:the |final )*+answer(?: is:?|:))"
-_LISTED_BEFORE = re.compile(  # "1 2 3 [4]", or a line for each
-    rf"(?:^|\n|{_ANY_MARKER}|\d )[ *$]*+(-?\d[\d./]*+)[*$.]*+\s++(?:{_ANY_MARKER}[ *$]*+)?$", re.I
+_LISTED_BEFORE = re.compile(  # "1 2 3 [4]", or a line for each; but "118 000" is one number
+    rf"(?:^|\n|{_ANY_MARKER}|\d (?!\d{{3}}(?!\d)))[ *$]*+(-?\d[\d./]*+)[*$.]*+\s++"
+    rf"(?:{_ANY_MARKER}[ *$]*+)?$",
+    re.I,
 )
 _CLOSERS = r"(?:[\s$*]|\\[)\]])*+"
 _RIVAL_AFTER = re.compile(

@@ -1,0 +1,168 @@
+"""Whole GRPO steps of marsjax, TRL and Tunix on the same work, in turn. Linux, on the CPU.
+
+    python benchmarks/peers.py [--shapes short] [--trainers marsjax trl] [--set trl.micro_batch=8]
+
+SmolLM2-135M-Instruct in float32 with AdamW and no KL: 4 new prompts x 8 samples a step, every reply
+at full length, and no group with equal rewards. Each peer is installed from PyPI into its own
+environment, which is kept. A step is the quickest after the first. The last line is JSON: each
+peer's seconds over ours.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+
+from marsjax import environment, storage  # noqa: E402
+
+environment.prepare()
+
+from benchmarks.trainers.work import PROMPTS, Work  # noqa: E402
+from marsjax.models.source import Model, open_model  # noqa: E402
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHAPES = {"short": (32, 24), "long": (256, 32)}
+REQUIREMENTS = {
+    "trl": ("3.11", ["torch==2.13.0", "trl==1.20.0"]),
+    "tunix": ("3.12", ["google-tunix==0.1.8"]),
+}
+# The quickest found that fit in 24 GB. A micro-batch is in samples.
+SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
+    "marsjax": {
+        "short": {"remat": False, "row_lengths": 896},
+        "long": {"remat": False, "row_lengths": 1024},
+    },
+    "trl": {"short": {"micro_batch": 32}, "long": {"micro_batch": 8}},
+    "tunix": {
+        "short": {"micro_batch": 32, "rollout": "vanilla", "logprob_chunk": 0},
+        "long": {"micro_batch": 8, "rollout": "vanilla", "logprob_chunk": 0},
+    },
+}
+WORDS = (
+    "river stone cloud paper green music table light water house north seven glass field".split()
+)
+
+
+def python_for(trainer: str, environments: Path) -> Path:
+    if trainer == "marsjax":
+        return Path(sys.executable)
+    python = environments / trainer / "bin/python"
+    if not (installed := environments / trainer / ".installed").exists():
+        version, packages = REQUIREMENTS[trainer]
+        subprocess.run([find_python(version), "-m", "venv", environments / trainer], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
+        installed.touch()
+    return python
+
+
+def find_python(version: str) -> str:
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    found = [*pyenv.glob(f"versions/{version}.*/bin/python"), shutil.which(f"python{version}")]
+    return str(found[0] or sys.exit(f"Python {version} is neither on PATH nor under pyenv"))
+
+
+def endless_copy(model: Model, folder: Path) -> Path:
+    """Its end and padding tokens are from the model's code training, and never come up in prose."""
+    end, padding = "<jupyter_script>", "<empty_output>"
+    end_id, padding_id = model.tokenizer.convert_tokens_to_ids([end, padding])
+    folder.mkdir()
+    (folder / "model.safetensors").symlink_to((model.folder / "model.safetensors").resolve())
+    ids, names = (
+        {"eos_token_id": end_id, "pad_token_id": padding_id},
+        {"eos_token": end, "pad_token": padding},
+    )
+    changes: dict[str, Any] = {
+        "config.json": ids,
+        "generation_config.json": ids,
+        "tokenizer_config.json": names,
+    }
+    for name, change in changes.items():
+        (folder / name).write_text(
+            json.dumps(json.loads((model.folder / name).read_text()) | change)
+        )
+    shutil.copy(model.folder / "tokenizer.json", folder)
+    return folder
+
+
+def make_work(model: Model, folder: Path, shape: str, steps: int) -> Work:
+    """The prompts have only the template's first three tokens in common."""
+    prompt_tokens, new_tokens = SHAPES[shape]
+    rng, instructions, prompts = random.Random(0), [], []
+    for index in range(PROMPTS * steps):
+        text = f"{chr(ord('A') + index % 26)} list:"
+        while True:
+            messages = [{"role": "system", "content": text}]
+            prompt = model.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True
+            )
+            if len(model.tokenizer.encode(prompt)) >= prompt_tokens:
+                break
+            text += f" {rng.choice(WORDS)}"
+        instructions.append(text)
+        prompts.append(prompt)
+    return Work(str(folder), prompt_tokens, new_tokens, steps, instructions, prompts, {})
+
+
+def measure(python: Path, trainer: str, work: Work, scratch: Path) -> dict[str, Any]:
+    (scratch / "work.json").write_text(json.dumps(dataclasses.asdict(work)))
+    command = [python, "-m", f"benchmarks.trainers.with_{trainer}", scratch / "work.json"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)  # type: ignore[arg-type]
+    if done.returncode:
+        sys.exit(f"{trainer} failed with status {done.returncode}:\n{done.stderr[-3000:]}")
+    lines = (line.partition(" ") for line in done.stdout.splitlines())
+    last = {tag: json.loads(text) for tag, _, text in lines if tag in ("RESULT", "ROW")}
+    assert len(last["RESULT"]["seconds"]) == work.steps
+    return last["RESULT"] | {"row": last.get("ROW", {})}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--trainers", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--steps", type=int, default=3, choices=range(2, 7))
+    parser.add_argument("--set", nargs="+", default=[], metavar="TRAINER.SETTING=VALUE")
+    parser.add_argument("--environments", type=Path, default=storage.cache_root() / "peers")
+    options = parser.parse_args()
+    for change in options.set:
+        trainer, _, assignment = change.partition(".")
+        name, _, value = assignment.partition("=")
+        with contextlib.suppress(ValueError):
+            value = json.loads(value)
+        for settings in SETTINGS[trainer].values():
+            settings[name] = value
+
+    pythons = {name: python_for(name, options.environments) for name in options.trainers}
+    model, ratios = open_model(MODEL), {}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = endless_copy(model, Path(scratch, "model"))
+        for shape in options.shapes:
+            work, seconds = make_work(model, folder, shape, options.steps), {}
+            for trainer, python in pythons.items():
+                work.settings = SETTINGS[trainer][shape]
+                result = measure(python, trainer, work, Path(scratch))
+                first, *later = result["seconds"]
+                seconds[trainer] = min(later)
+                print(
+                    f"{shape:6}{trainer:8} step {min(later):6.1f} s (at most {max(later):.1f}), "
+                    f"first {first:6.1f} s, peak {result['peak_gib']:4.1f} GiB, {work.settings}",
+                    *(f"{k} {v:.2f}," for k, v in result["row"].items() if "seconds/" in k),
+                    flush=True,
+                )
+            if ours := seconds.pop("marsjax", None):
+                ratios[shape] = {name: round(theirs / ours, 2) for name, theirs in seconds.items()}
+    print(json.dumps(ratios))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""The real training loop, with its logs, on a system that only sets the work."""
+
+import dataclasses
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import marsjax
+from benchmarks.trainers.work import PROMPTS, RATE, SAMPLES, Clock, Work, rewards
+from marsjax import environment
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FixedWork(marsjax.System):
+    solver: marsjax.Role = marsjax.Role("solver")
+
+    async def rollout(self, ctx: marsjax.Context, task: marsjax.Task) -> None:
+        messages = [{"role": "system", "content": task.question}]
+        assert ctx.count_tokens(messages) == self.solver.max_prompt_tokens
+        turns = await ctx.generate(self.solver, messages, n=SAMPLES)
+        assert all(len(turn.tokens) == self.solver.max_tokens for turn in turns)
+        ctx.emit(marsjax.Group.score(turns, rewards(SAMPLES)))
+
+    async def answer(self, ctx: marsjax.Context, question: str) -> str:
+        return ""
+
+
+def main(work: Work, folder: Path) -> None:
+    environment.prepare()
+    import jax
+
+    from marsjax.run.train import Training, train_flags
+
+    rows = [{"question": text, "answer": 0} for text in work.instructions]
+    (folder / "tasks.json").write_text(json.dumps(rows))
+    flags = work.settings | {
+        "system": "benchmarks.trainers.with_marsjax:FixedWork",
+        "model": work.model,
+        "train_data": folder / "tasks.json",
+        "run_dir": folder / "run",
+        "steps": work.steps,
+        "solver_max_prompt_tokens": work.prompt_tokens,
+        "solver_max_tokens": work.new_tokens,
+        "synchronous": True,
+        "max_open_tasks": PROMPTS,
+        "slots": PROMPTS * SAMPLES,
+        "learning_rate": RATE,
+    }
+    training = Training(train_flags([f"--{k}={v}" for k, v in flags.items()]), jax.devices())
+    append, clock = training.folder.append, Clock()
+
+    def append_and_time(log: str, row: Any) -> None:
+        append(log, row)
+        print("ROW", json.dumps(row))
+        clock.end_step()
+
+    training.folder.append = append_and_time  # type: ignore[method-assign]
+    training.run()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Work.from_command_line(), Path(scratch))

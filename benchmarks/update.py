@@ -1,0 +1,143 @@
+"""How near the learner comes to this machine's limits. It runs on one device.
+
+    python benchmarks/update.py [rate] [packing] [loss]
+
+rate: useful FLOPs a second in a whole update, over XLA's rate on one large matrix product.
+packing: how full the packed rows are, on mixed lengths.
+loss: the fused loss against plain XLA, by the share of tokens that are masked.
+"""
+
+import argparse
+import functools
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from marsjax import environment
+
+environment.prepare()
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.peers import MODEL, SETTINGS, SHAPES
+from benchmarks.trainers.work import PROMPTS, RATE, SAMPLES
+from marsjax import mesh as meshes
+from marsjax.kernels.logprobs import choose_kernel, token_logprobs
+from marsjax.kernels.products import product
+from marsjax.learner.config import LearnerConfig
+from marsjax.learner.device import LearnerDevice
+from marsjax.learner.learner import Learner
+from marsjax.learner.packing import pack
+from marsjax.models.source import open_model
+from marsjax.run.blueprint import Blueprint
+from marsjax.run.config import TrainConfig
+from marsjax.run.estimates import Lengths, learner_work, samples_of
+from marsjax.run.train import train_flags
+
+
+def quickest(work: Callable[[], Any], tries: int = 3) -> float:
+    """Seconds, after a first call that compiles."""
+    seconds = []
+    for _ in range(1 + tries):
+        started = time.perf_counter()
+        jax.block_until_ready(work())
+        seconds.append(time.perf_counter() - started)
+    return min(seconds[1:])
+
+
+def product_rate() -> float:
+    matrix, multiply = jnp.ones((2048, 2048)), jax.jit(functools.partial(product, "ij,jk->ik"))
+    return 2 * 2048**3 / quickest(lambda: multiply(matrix, matrix), tries=10)
+
+
+def rate() -> None:
+    model, rng = open_model(MODEL), np.random.default_rng(0)
+    for shape, (prompt, reply) in SHAPES.items():
+        flags = {"model": MODEL, "system": "single", **SETTINGS["marsjax"][shape]}
+        flags |= {"solver_max_prompt_tokens": prompt, "solver_max_tokens": reply}
+        config = TrainConfig(**train_flags([f"--{k}={v}" for k, v in flags.items()]).build())
+        blueprint = Blueprint.of(config, model, jax.devices()[:1])
+        device = LearnerDevice(blueprint.learner, model.files.load(blueprint.learner.shardings))
+        learner = Learner(device, config.learner, blueprint.row_lengths)
+        lengths = [Lengths(prompt, [reply] * SAMPLES)] * PROMPTS
+        groups = [samples_of(each, rng, model.vocab_size) for each in lengths]
+        seconds = quickest(functools.partial(learner.update, groups, 0, RATE), tries=2)
+        useful, limit = learner_work(blueprint, lengths).useful_flops / seconds, product_rate()
+        print(
+            f"{shape:6}update {seconds:.2f} s, {useful / 1e9:.0f} useful GFLOP/s of "
+            f"{limit / 1e9:.0f}: {useful / limit:.0%}",
+            flush=True,
+        )
+        del device, learner
+
+
+def packing() -> None:
+    """Prompts and replies are log-normal with a sigma of 1, cut at `svc`'s default limits."""
+    rng = np.random.default_rng(0)
+
+    def draw(median: int, most: int, count: int) -> list[int]:
+        return np.clip(rng.lognormal(np.log(median), 1, count), 1, most).astype(int).tolist()
+
+    rows = LearnerConfig().rows_for(4608 + 1024)
+    for shards in (1, 4, 16):
+        fills, repeats = [], []
+        for _ in range(20):
+            groups = [Lengths(prompt, draw(256, 1024, 8)) for prompt in draw(512, 4608, 32)]
+            samples = [sample for each in groups for sample in samples_of(each, rng, 50_000)]
+            batches = pack(samples, [1] * len(samples), rows, shards)
+            room = sum(packed.batch.tokens.size for packed in batches)
+            used = sum(packed.used_tokens for packed in batches)
+            needed = sum(each.prompt + sum(each.replies) - len(each.replies) for each in groups)
+            fills.append(used / room)
+            repeats.append((used - needed) / room)
+        print(
+            f"{shards:3} shards: rows are {np.mean(fills):.1%} full (at least {min(fills):.1%}), "
+            f"and {np.mean(repeats):.1%} is repeated prompts"
+        )
+
+
+def loss(hidden_size: int = 576, vocab: int = 49_152) -> None:
+    """Forward and backward, at SmolLM2's sizes."""
+    mesh, key = meshes.make_mesh({}, jax.devices()[:1]), jax.random.key(0)
+    matrix = jax.random.normal(key, (vocab, hidden_size)) / hidden_size**0.5
+
+    def program(backend: str, tokens: int, masked: float) -> tuple[Any, tuple[Any, ...]]:
+        kernel = choose_kernel(backend, mesh, hidden_size, jnp.float32)
+
+        def total(hidden: Any, matrix: Any, active: Any) -> Any:
+            targets, temperature = jnp.arange(tokens)[None], jnp.ones((1, tokens))
+            logp, _ = token_logprobs(hidden, matrix, targets, temperature, active, vocab, kernel)
+            return logp.sum()
+
+        active = jax.random.permutation(key, tokens)[None] >= masked * tokens
+        inputs = jax.random.normal(key, (1, tokens, hidden_size)), matrix, active
+        return jax.jit(jax.value_and_grad(total, (0, 1))).lower(*inputs).compile(), inputs
+
+    def seconds(backend: str, masked: float) -> float:
+        compiled, inputs = program(backend, 2048, masked)
+        return quickest(lambda: compiled(*inputs), tries=2)
+
+    print(f"2,048 tokens: plain {(plain := seconds('reference', 0)):.2f} s")
+    for masked in (0, 0.5, 0.75, 0.9):
+        fused = seconds("auto", masked)
+        print(f"{masked:4.0%} masked: fused {fused:.2f} s, {fused / plain:.2f} x plain", flush=True)
+    for tokens in (1024, 4096, 16_384):
+        fused, plain = (
+            program(backend, tokens, 0)[0].memory_analysis().temp_size_in_bytes / 2**20
+            for backend in ("auto", "reference")
+        )
+        print(f"{tokens:6,} tokens: temporaries of {fused:,.0f} MiB fused, {plain:,.0f} plain")
+
+
+if __name__ == "__main__":
+    parts: dict[str, Callable[[], None]] = {"rate": rate, "packing": packing, "loss": loss}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=", ".join(parts))
+    for name in parser.parse_args().parts or parts:
+        parts.get(name, parser.print_help)()
