@@ -26,6 +26,8 @@ sys.path.insert(0, str(ROOT))
 
 from marsjax import environment, storage  # noqa: E402
 
+if __name__ == "__main__":
+    environment.restart_with_huge_pages()  # which the peers inherit
 environment.prepare()
 
 from benchmarks.trainers.work import PROMPTS, Work  # noqa: E402
@@ -40,8 +42,8 @@ REQUIREMENTS = {
 # The quickest found that fit in 24 GB. A micro-batch is in samples.
 SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
     "marsjax": {
-        "short": {"remat": False, "row_lengths": 896},
-        "long": {"remat": False, "row_lengths": 1024},
+        "short": {"remat": False, "row_lengths": 864},
+        "long": {"remat": False, "row_lengths": 2016},
     },
     "trl": {"short": {"micro_batch": 32}, "long": {"micro_batch": 8}},
     "tunix": {

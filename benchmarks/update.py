@@ -19,6 +19,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from marsjax import environment
 
+if __name__ == "__main__":
+    environment.restart_with_huge_pages()
 environment.prepare()
 
 import jax
@@ -41,19 +43,16 @@ from marsjax.run.estimates import Lengths, learner_work, samples_of
 from marsjax.run.train import train_flags
 
 
-def quickest(work: Callable[[], Any], tries: int = 3) -> float:
-    """Seconds, after a first call that compiles."""
-    seconds = []
-    for _ in range(1 + tries):
-        started = time.perf_counter()
-        jax.block_until_ready(work())
-        seconds.append(time.perf_counter() - started)
-    return min(seconds[1:])
+def timed(work: Callable[[], Any]) -> float:
+    started = time.perf_counter()
+    jax.block_until_ready(work())
+    return time.perf_counter() - started
 
 
-def product_rate() -> float:
+def product_rate(count: int = 10) -> float:
     matrix, multiply = jnp.ones((2048, 2048)), jax.jit(functools.partial(product, "ij,jk->ik"))
-    return 2 * 2048**3 / quickest(lambda: multiply(matrix, matrix), tries=10)
+    seconds = [timed(lambda: multiply(matrix, matrix)) for _ in range(1 + count)]
+    return count * 2 * 2048**3 / sum(seconds[1:])
 
 
 def rate() -> None:
@@ -67,14 +66,19 @@ def rate() -> None:
         learner = Learner(device, config.learner, blueprint.row_lengths)
         lengths = [Lengths(prompt, [reply] * SAMPLES)] * PROMPTS
         groups = [samples_of(each, rng, model.vocab_size) for each in lengths]
-        seconds = quickest(functools.partial(learner.update, groups, 0, RATE), tries=2)
-        useful, limit = learner_work(blueprint, lengths).useful_flops / seconds, product_rate()
+        update = functools.partial(learner.update, groups, 0, RATE)
+        useful, trials = learner_work(blueprint, lengths).useful_flops, []
+        update()
+        for _ in range(3):  # in turns, since a shared machine's speed drifts
+            before, seconds, after = product_rate(), timed(update), product_rate()
+            trials.append((useful / seconds / (limit := (before + after) / 2), seconds, limit))
+        share, seconds, limit = sorted(trials)[1]
         print(
-            f"{shape:6}update {seconds:.2f} s, {useful / 1e9:.0f} useful GFLOP/s of "
-            f"{limit / 1e9:.0f}: {useful / limit:.0%}",
+            f"{shape:6}update {seconds:.2f} s, {useful / seconds / 1e9:.0f} useful GFLOP/s of "
+            f"{limit / 1e9:.0f}: {share:.0%} ({min(trials)[0]:.0%} to {max(trials)[0]:.0%})",
             flush=True,
         )
-        del device, learner
+        del device, learner, update
 
 
 def packing() -> None:
@@ -121,7 +125,7 @@ def loss(hidden_size: int = 576, vocab: int = 49_152) -> None:
 
     def seconds(backend: str, masked: float) -> float:
         compiled, inputs = program(backend, 2048, masked)
-        return quickest(lambda: compiled(*inputs), tries=2)
+        return min(timed(lambda: compiled(*inputs)) for _ in range(3))
 
     print(f"2,048 tokens: plain {(plain := seconds('reference', 0)):.2f} s")
     for masked in (0, 0.5, 0.75, 0.9):

@@ -5,6 +5,6 @@ from pathlib import Path
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-    from marsjax.cli import main
+    from marsjax.cli import launch
 
-    sys.exit(main(["train", *sys.argv[1:]]))
+    launch("train")

@@ -4,6 +4,7 @@ import importlib
 import signal
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from marsjax import environment
 from marsjax.errors import MarsjaxError, Stopped
@@ -16,8 +17,14 @@ _COMMANDS = {
 }
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    command, *flags = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+def launch(*command: str) -> NoReturn:
+    """As a process of its own, with the rest of the command line."""
+    environment.restart_with_huge_pages()
+    sys.exit(main([*command, *sys.argv[1:]]))
+
+
+def main(arguments: Sequence[str]) -> int:
+    command, *flags = arguments or ["--help"]
     if command in ("-h", "--help"):
         print("usage: marsjax <command> [--flagfile=...] [--flag=value ...] [--help]\n")
         print("\n".join(f"  {name:10}{purpose}" for name, purpose in _COMMANDS.items()))

@@ -50,7 +50,7 @@ def choose_kernel(backend: str, mesh: Mesh, hidden_size: int, dtype: DTypeLike) 
     if backend in ("pallas", "interpret"):
         tiles = logprobs_tpu.choose_tiles(chip, hidden_size, jnp.dtype(dtype).itemsize)
     else:
-        tiles = Tiles(128, 4096) if platform == "cpu" else Tiles(2048, 8192)
+        tiles = Tiles(256, 2048) if platform == "cpu" else Tiles(2048, 8192)
     return LossKernel(backend, mesh, tiles, chip)
 
 
@@ -124,7 +124,9 @@ def _backward(vocab_size: int, kernel: LossKernel, saved: Any, cotangents: Any) 
                 shard, upstream, *_pallas_options(kernel)
             )
         d_hidden = jax.lax.psum(d_hidden, "tensor").astype(shard.hidden.dtype)
-        return order.restore(d_hidden), jax.lax.psum(d_unembedding, meshes.BATCH)
+        if meshes.batch_shards(kernel.mesh) > 1:  # a CPU would copy it for a sum of one
+            d_unembedding = jax.lax.psum(d_unembedding, meshes.BATCH)
+        return order.restore(d_hidden), d_unembedding
 
     return *on_device(inputs, Upstream(log_mass, entropy, *cotangents)), None, None, None
 

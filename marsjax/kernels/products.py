@@ -1,5 +1,7 @@
 """Matrix products with the precision that their dtype promises."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -22,3 +24,24 @@ def product(
         precision=precision_of(left.dtype),
         preferred_element_type=jnp.float32,
     )
+
+
+@jax.custom_vjp
+def linear(
+    x: Float[Array, "rows length inputs"], weight: Float[Array, "outputs inputs"]
+) -> Float[Array, "rows length outputs"]:
+    return jnp.einsum("rli,oi->rlo", x, weight, precision=precision_of(x.dtype))
+
+
+def _linear_backward(saved: tuple[Array, Array], d_y: Array) -> tuple[Array, Array]:
+    x, weight = saved
+    einsum = functools.partial(jnp.einsum, precision=precision_of(x.dtype))
+    # A CPU transposes the left operand, slowly, so that is the narrower of the two.
+    if weight.shape[0] > weight.shape[1]:
+        d_weight = einsum("rli,rlo->io", x, d_y).T
+    else:
+        d_weight = einsum("rlo,rli->oi", d_y, x)
+    return einsum("rlo,oi->rli", d_y, weight), d_weight
+
+
+linear.defvjp(lambda x, weight: (linear(x, weight), (x, weight)), _linear_backward)

@@ -42,8 +42,8 @@ def choose_tree_kernel(backend: str, mesh: Mesh) -> TreeKernel:
         f"--attention_backend=pallas needs a TPU, and the devices are {platform}; "
         "use xla, or interpret to run the TPU kernel slowly",
     )
-    # On a GPU each step of the loop over blocks returns to the host, so they are larger.
-    block = _LANES if backend == "interpret" else 1024 if platform == "gpu" else 512
+    # Small blocks follow the mask closely. On a GPU each one returns to the host.
+    block = {"cpu": _LANES, "gpu": 1024}.get(platform, 512)
     return TreeKernel(backend, mesh, block)
 
 

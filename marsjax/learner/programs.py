@@ -84,17 +84,16 @@ def take_step(
     config = setup.optimizer
     norm = optax.tree.norm(gradient)
     finite = jnp.isfinite(norm)
-    optimizer = optax.chain(
-        optax.clip_by_global_norm(config.max_grad_norm),
-        optax.adamw(
-            rate,
-            config.adam_beta1,
-            config.adam_beta2,
-            config.adam_epsilon,
-            weight_decay=config.weight_decay,
-            mask={name: not name.endswith((".scale", ".bias")) for name in gradient},
-        ),
+    optimizer = optax.adamw(
+        rate,
+        config.adam_beta1,
+        config.adam_beta2,
+        config.adam_epsilon,
+        weight_decay=config.weight_decay,
+        mask={name: not name.endswith((".scale", ".bias")) for name in gradient},
     )
+    # A product, which fuses with the rest; optax's clipping would write the gradient out again.
+    gradient = optax.tree.scale(jnp.minimum(1, config.max_grad_norm / norm), gradient)
     moments = {"count": state.adam_count, "mu": state.adam_mean, "nu": state.adam_variance}
     before = optax.tree.set(optimizer.init(state.weights), **moments)
     updates, after = optimizer.update(gradient, before, state.weights)

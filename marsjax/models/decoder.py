@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from marsjax import mesh as meshes
 from marsjax.kernels.experts import gated, mix_experts
-from marsjax.kernels.products import precision_of, product
+from marsjax.kernels.products import linear, product
 from marsjax.models.config import ModelConfig
 
 Weights = dict[str, Array]
@@ -51,9 +51,8 @@ class Linear(nnx.Module):
         self.weight = _declare(stack, outputs, inputs)
         self.bias = _declare(stack, outputs) if bias else None
 
-    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
-        weight = self.weight[...].astype(x.dtype)
-        y = jnp.einsum("...i,oi->...o", x, weight, precision=precision_of(x.dtype))
+    def __call__(self, x: Float[Array, "r length inputs"]) -> Float[Array, "r length outputs"]:
+        y = linear(x, self.weight[...].astype(x.dtype))
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 
@@ -231,6 +230,16 @@ def weight_shardings(
         name: meshes.weight_sharding(mesh, param.logical_axes, layout)
         for name, param in Decoder(config)._params().items()
     }
+
+
+def abstract_weights(
+    config: ModelConfig, mesh: Mesh, layout: meshes.Layout, dtype: DTypeLike = jnp.float32
+) -> dict[str, jax.ShapeDtypeStruct]:
+    """Shapes and shardings, as a forward pass in `dtype` would hold them."""
+    shapes = {k: jax.ShapeDtypeStruct(v, jnp.float32) for k, v in weight_shapes(config).items()}
+    cast = jax.eval_shape(lambda weights: for_inference(weights, dtype), shapes)
+    shardings = weight_shardings(config, mesh, layout)
+    return {name: weight.update(sharding=shardings[name]) for name, weight in cast.items()}
 
 
 def for_inference(weights: Weights, dtype: DTypeLike) -> Weights:

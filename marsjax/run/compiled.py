@@ -9,8 +9,8 @@ import numpy as np
 from marsjax import mesh as meshes
 from marsjax.learner import programs as learner
 from marsjax.learner.packing import empty_batch
+from marsjax.models.decoder import abstract_weights
 from marsjax.run.blueprint import Blueprint
-from marsjax.run.memory import abstract_weights
 from marsjax.sampler import commands
 from marsjax.sampler import programs as sampler
 
@@ -32,7 +32,7 @@ def trace_programs(blueprint: Blueprint, mini_batches: int) -> dict[str, jax.sta
         return jax.ShapeDtypeStruct((), dtype, sharding=meshes.replicated(mesh))
 
     master = abstract_weights(model, mesh, meshes.LEARNER_LAYOUT)
-    weights = abstract_weights(model, mesh, meshes.SAMPLER_LAYOUT, sampling.dtype)
+    weights = sampling.weights
     state = learner.TrainState(master, master, master, scalar(jnp.int32))
     cache = sampler.abstract_cache(sampling)
     slots = shapes.slot_buckets[-1]

@@ -11,6 +11,7 @@ from marsjax.rollout.pipeline import PipelineConfig
 from marsjax.rollout.system import System, roles_of
 from marsjax.run.checkpoints import CheckpointConfig
 from marsjax.run.hosts import HostConfig
+from marsjax.run.profiling import ProfileConfig
 from marsjax.run.task_sets import TaskConfig
 from marsjax.sampler.config import SamplerConfig
 
@@ -60,6 +61,7 @@ class TrainConfig:
     evaluation: EvalConfig
     checkpoints: CheckpointConfig
     hosts: HostConfig
+    profile: ProfileConfig
 
     def __post_init__(self) -> None:
         require(self.run.model, "--model is needed; try --flagfile=quickstart")

@@ -2,16 +2,15 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from marsjax import mesh as meshes
 from marsjax.models.config import ModelConfig
-from marsjax.models.decoder import Weights, for_inference, weight_shapes, weight_shardings
+from marsjax.models.decoder import abstract_weights
 from marsjax.run.chips import TPUS
 from marsjax.sampler.config import SamplerConfig
 
@@ -69,16 +68,6 @@ def affordable_tokens(
     # For attention in XLA, the TPU compiler lays the whole cache out again, twice over.
     copies = 4 if paged_backend == "xla" and meshes.platform(mesh) == "tpu" else 1
     return max(0, int(left)) // (copies * resident.cache_token)
-
-
-def abstract_weights(
-    model: ModelConfig, mesh: Mesh, layout: meshes.Layout, dtype: Any = jnp.float32
-) -> Weights:
-    """Shapes and shardings, as a forward pass in `dtype` would hold them."""
-    shapes = {k: jax.ShapeDtypeStruct(v, jnp.float32) for k, v in weight_shapes(model).items()}
-    cast: Callable[[Any], Any] = functools.partial(for_inference, dtype=dtype)
-    shardings = weight_shardings(model, mesh, layout)
-    return {k: w.update(sharding=shardings[k]) for k, w in jax.eval_shape(cast, shapes).items()}
 
 
 def _bytes(model: ModelConfig, mesh: Mesh, *how: Any) -> int:

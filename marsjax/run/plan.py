@@ -62,7 +62,7 @@ def main(arguments: Sequence[str]) -> None:
     print(blueprint.describe(), flush=True)
     figures = {
         "memory_gib": chip.memory / _GIB,
-        **_capacity(blueprint, config),
+        **_capacity(blueprint),
         **_estimates(blueprint, config, chip),
         "programs": _compile(blueprint, config),
     }
@@ -123,14 +123,14 @@ def _measure(name: str, job: concurrent.futures.Future[Any], blueprint: Blueprin
     }
 
 
-def _capacity(blueprint: Blueprint, config: TrainConfig) -> dict[str, Any]:
+def _capacity(blueprint: Blueprint) -> dict[str, Any]:
     shapes, held = blueprint.sampler.shapes, blueprint.resident
     return {
         "state_gib": held.state / _GIB,
         "sampler_weights_gib": held.sampler_weights / _GIB,
         "cache_gib": shapes.pages * shapes.page_size * held.cache_token / _GIB,
         "full_length_sequences": shapes.replicas * (shapes.pages // shapes.pages_per_sequence),
-        "slots": shapes.replicas * config.sampler.slots,
+        "slots": shapes.slots,
     }
 
 

@@ -5,9 +5,10 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import math
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -31,13 +32,16 @@ from marsjax.run.engine import Engine
 from marsjax.run.flags import Flags
 from marsjax.run.folder import KEEP_WEIGHTS, RunFolder
 from marsjax.run.hosts import HostConfig, Hosts, join
-from marsjax.run.keeper import Keeper
+from marsjax.run.keeper import Keeper, Snapshot
+from marsjax.run.profiling import Profiler
 from marsjax.run.stopping import stop_requests
 from marsjax.sampler.sampler import Sampler
 
 _OF_THE_HOSTS = {field.name for field in dataclasses.fields(HostConfig)}
+_PHASES = "seconds/prefill", "seconds/decode", "seconds/tools"
 _FREE_TO_CHANGE = re.compile(
-    r"steps|mesh|patience|compilation_cache|checkpoint_.*|keep_(checkpoints|every|weights)|eval_.*"
+    r"steps|mesh|patience|compilation_cache|keep_(checkpoints|every|weights)"
+    r"|(checkpoint|eval|profile|report)_.*"
 )
 
 
@@ -115,6 +119,7 @@ class Training:
             if self._hosts.count == 1:  # after a fault, a write on many hosts may never end
                 stack.callback(self.engine.checkpoints.close)
             self._keeper = Keeper(config.checkpoints, self.engine, self._hosts, self.folder)
+            self._profiler = Profiler(config.profile, self.folder.path)
             self._open = stack.pop_all()
 
     def close(self) -> None:
@@ -131,9 +136,11 @@ class Training:
                 self._evaluate_if_due(step)
                 if step >= steps:
                     return keeper.wait()
-                seconds = self._play(pipeline)
+                with self._profiler.during("rollout", step + 1):
+                    seconds = self._play(pipeline)
                 keeper.hold(step, pipeline.snapshot())  # a stop in the update keeps its groups
-                self._update(step, pipeline, seconds)
+                with self._profiler.during("update", step + 1):
+                    self._update(step, pipeline, seconds)
                 step += 1
                 sampler.restart(version=step)
                 keeper.hold(step, pipeline.snapshot())
@@ -186,10 +193,14 @@ class Training:
 
             def pause() -> None:
                 bar.update(pipeline.ready - bar.n)
-                self._keeper.pause(pipeline.snapshot)
+                self._pause(pipeline.snapshot)
 
             pipeline.play(pause)
         return time.monotonic() - started
+
+    def _pause(self, snapshot: Callable[[], Snapshot] | None = None) -> None:
+        self._profiler.pause()
+        self._keeper.pause(snapshot)
 
     def _update(self, step: int, pipeline: Pipeline, rollout_seconds: float) -> None:
         config, started = self.config, time.monotonic()
@@ -201,12 +212,14 @@ class Training:
         rate = config.optimizer.rate_at(step, config.run.steps)
         row = {
             "step": step + 1,
-            **self.engine.update(groups, flat, step, rate, self._keeper.pause),
+            **self.engine.update(groups, flat, step, rate, self._pause),
             "groups": len(groups),
             **played,
+            **{name: played.get(name, 0.0) for name in _PHASES},
             "seconds/rollout": rollout_seconds,
             "seconds/update": time.monotonic() - started,
         }
+        row |= _rates(row, self.engine.sampling.setup.shapes.slots)
         self.folder.write_rollouts(step + 1, [group.record for group in batch])
         self.folder.append("metrics.jsonl", row)
         display.say(display.update_line(row, config.run.steps, config.role_names))
@@ -236,7 +249,7 @@ class Training:
         stage = dataclasses.replace(self._stage, seed=f"{self._stage.seed}/eval", sampling=sampling)
         sampler = self.engine.sampler(stage.chat.decode, step)
         driver = Driver(sampler, stage, config.pipeline.deterministic)
-        slots = self.engine.sampling.setup.shapes.replicas * config.sampler.slots
+        slots = self.engine.sampling.setup.shapes.slots
         return evaluate(system, self._held_out, driver, 2 * slots, pause)
 
     def _stop_if_diverged(self) -> None:
@@ -247,6 +260,14 @@ class Training:
             f"{limit} updates in a row had a non-finite gradient and were not applied; "
             "try a lower --learning_rate or --dtype=float32",
         )
+
+
+def _rates(row: dict[str, Any], slots: int) -> dict[str, float]:
+    decoded, steps = row.get("decoded_tokens", 0), row.get("decode_steps", 0)
+    return {
+        "tokens_per_second": decoded / (row["seconds/rollout"] + row["seconds/update"]),
+        "slot_occupancy": decoded / (slots * steps) if steps else math.nan,
+    }
 
 
 def _settings(flags: Flags, changed_only: bool = False) -> dict[str, str]:

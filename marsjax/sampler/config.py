@@ -34,6 +34,11 @@ class Shapes:
     slot_buckets: tuple[int, ...]
     prefill_buckets: tuple[int, ...]
 
+    @property
+    def slots(self) -> int:
+        """Of all replicas together."""
+        return self.replicas * self.slot_buckets[-1]
+
 
 def plan_shapes(config: SamplerConfig, replicas: int, longest: int, affordable: int) -> Shapes:
     """For sequences of up to `longest` tokens, where memory holds about `affordable`."""

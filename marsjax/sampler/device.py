@@ -19,8 +19,12 @@ class SamplerDevice:
     def load(self, weights: Weights) -> None:
         """Takes the learner's weights into the sampler's layout, and starts an empty cache."""
         self.unload()
-        # Finished first, since its temporaries need the memory that the cache will take.
-        self._weights = jax.block_until_ready(programs.sampling_weights(self.setup, weights))
+        # Those that already suit are shared, not copied. The rest are finished first, since
+        # their temporaries need the memory that the cache will take.
+        wanted = self.setup.weights
+        unsuited = {name: w for name, w in weights.items() if not _suits(w, wanted[name])}
+        copies = programs.sampling_weights(self.setup, unsuited) if unsuited else {}
+        self._weights = jax.block_until_ready(weights | copies)
         self._cache = programs.empty_cache(self.setup)
 
     def unload(self) -> None:
@@ -45,3 +49,8 @@ class SamplerDevice:
 
     def _put(self, command: Any) -> Any:
         return meshes.put_batch(command, self.setup.mesh)
+
+
+def _suits(array: jax.Array, wanted: jax.ShapeDtypeStruct) -> bool:
+    same_places = array.sharding.is_equivalent_to(wanted.sharding, array.ndim)
+    return same_places and array.dtype == wanted.dtype

@@ -14,7 +14,7 @@ from marsjax import mesh as meshes
 from marsjax.kernels.paged_attention import PagedKernel, paged_attention
 from marsjax.kernels.products import product
 from marsjax.models.config import ModelConfig
-from marsjax.models.decoder import Decoder, Routing, Weights, for_inference, weight_shardings
+from marsjax.models.decoder import Decoder, Routing, Weights, abstract_weights, for_inference
 from marsjax.sampler.commands import CopyCommand, DecodeCommand, PrefillCommand
 from marsjax.sampler.config import Shapes
 from marsjax.sampler.draw import draw
@@ -40,6 +40,10 @@ class Setup:
     attention: PagedKernel
     records_routes: bool = False
 
+    @functools.cached_property
+    def weights(self) -> dict[str, jax.ShapeDtypeStruct]:
+        return abstract_weights(self.model, self.mesh, meshes.SAMPLER_LAYOUT, self.dtype)
+
 
 class Decoded(NamedTuple):
     tokens: Int[Any, "replicas slots decode_steps"]
@@ -51,7 +55,7 @@ class Decoded(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=0)
 def sampling_weights(setup: Setup, weights: Weights) -> Weights:
-    shardings = weight_shardings(setup.model, setup.mesh, meshes.SAMPLER_LAYOUT)
+    shardings = {name: setup.weights[name].sharding for name in weights}
     return jax.lax.with_sharding_constraint(for_inference(weights, setup.dtype), shardings)
 
 

@@ -34,7 +34,7 @@ class Sampler:
     def submit(self, request: Request, partial: list[Reply] | None = None) -> None:
         """`partial` is what `unfinished` once gave for this request; its tokens are kept."""
         replies = partial or [Reply() for _ in range(request.n)]
-        group = [Sequence(request, member, reply) for member, reply in enumerate(replies)]
+        group = [self._sequence(request, member, reply) for member, reply in enumerate(replies)]
         for sequence in group:
             if sequence.reply.finish is None:
                 self._scheduler.add(sequence)
@@ -100,6 +100,9 @@ class Sampler:
         done = [key for key in keys if all(s.reply.finish for s in self._groups[key])]
         return [(key, [s.reply for s in self._groups.pop(key)]) for key in done]
 
+    def _sequence(self, request: Request, member: int, reply: Reply) -> Sequence:
+        return Sequence(request, member, reply)
+
     def _prefill(self, plans: list[Plan]) -> None:
         shapes, started, tokens = self._scheduler.shapes, time.monotonic(), 0
         for command in commands.prefill_commands(plans, shapes):
@@ -111,6 +114,10 @@ class Sampler:
             self._device.wait()  # or its time would pass for decoding's
             seconds = time.monotonic() - started
             self.counts.update({"prefilled_tokens": tokens, "seconds/prefill": seconds})
+        prefills = (prefill for plan in plans for prefill in plan.prefills)
+        self.counts["reprefilled_tokens"] += sum(
+            end - start for sequence, start, end in prefills if sequence.reply.tokens
+        )
 
     def _extend(self, sequence: Sequence, decoded: Decoded, at: tuple[int, int]) -> None:
         reply, stops, before = sequence.reply, sequence.request.stop, len(sequence.reply.tokens)

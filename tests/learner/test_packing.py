@@ -52,3 +52,26 @@ def test_few_samples_spread_over_the_shards_in_short_rows():
     samples = [sample([first] * 20, [0]) for first in range(4)]
     [(batch, _, _)] = pack(samples, [1.0] * 4, [32, 128], rows=4)
     assert batch.tokens.shape == (4, 32) and batch.targets.weight.sum(1).tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_rows_are_nine_tenths_full_on_long_tailed_lengths(rows):
+    rng = np.random.default_rng(rows)
+
+    def tokens(median):
+        return rng.integers(50_000, size=int(min(500, 1 + rng.lognormal(np.log(median), 1))))
+
+    prompts = [tokens(100) for _ in range(32)]
+    samples = [sample([*prompt], [*tokens(50)]) for prompt in prompts for _ in range(8)]
+    batches = pack(samples, [1.0] * len(samples), [256, 512, 1024], rows)
+    room = sum(packed.batch.tokens.size for packed in batches)
+    needed = sum(map(len, prompts)) + sum(len(each.sampled) - 1 for each in samples)
+    assert sum(packed.used_tokens for packed in batches) > 0.9 * room and needed > 0.85 * room
+
+
+def test_a_group_that_would_leave_a_row_half_empty_is_poured_into_the_gaps():
+    samples = [
+        sample([group] * 2, [member] * 11) for group in (1, 2, 3) for member in range(10, 16)
+    ]
+    batches = pack(samples, [1.0] * 18, [100], rows=1)
+    assert [packed.used_tokens for packed in batches] == [94, 94]

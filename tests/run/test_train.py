@@ -56,6 +56,23 @@ def test_a_run_trains_every_role_and_fills_its_folder(unbroken):
     assert links == {("verifier", "solver"), ("corrector", "verifier"), ("verifier", "corrector")}
 
 
+def test_each_row_says_where_its_time_went(unbroken):
+    for row in read_rows(unbroken[0] / "metrics.jsonl"):
+        assert 0 < row["seconds/prefill"] + row["seconds/decode"] < row["seconds/rollout"]
+        assert 0 <= row["seconds/tools"] < row["seconds/rollout"] and row["seconds/update"] > 0
+        assert row["slot_occupancy"] == row["decoded_tokens"] / (15 * row["decode_steps"]) <= 1
+        assert row["tokens_per_second"] > 0 and 0 < row["packing_fill"] <= 1
+        assert any(f"staleness/{role}" in row for role in ROLES)
+
+
+def test_the_profiler_traces_one_step(unbroken, tmp_path):
+    train(tmp_path, "--steps=2", "--profile_step=2", "--eval_data=")
+    traces = {p.parent.name: p.read_bytes() for p in tmp_path.glob("profile/**/*.xplane.pb")}
+    assert traces.keys() == {"step_2_rollout", "step_2_update"}
+    assert b"jit_decode" in traces["step_2_rollout"]
+    assert b"jit_add_gradient" in traces["step_2_update"]
+
+
 @pytest.mark.parametrize("role", ROLES)
 def test_each_role_alone_gives_a_gradient(role, tmp_path):
     train(tmp_path, f"--train_roles={role}", "--steps=1", "--groups_per_update=2", "--eval_data=")

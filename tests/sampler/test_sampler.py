@@ -151,6 +151,41 @@ def test_a_groups_prompt_is_prefilled_once(length):
     assert sampler.counts["prefilled_tokens"] == length - 1
 
 
+@pytest.mark.parametrize("shape", [{}, EIGHT])
+def test_a_next_turn_prefills_little_more_than_what_is_new(shape):
+    sampler, _ = start(**shape)
+    firsts = [request(serial, 30, n=1) for serial in range(4)]
+    replies, before = finish(sampler, firsts), sampler.counts["prefilled_tokens"]
+    turns = [  # in another order, so that the least busy replica is not the right one by luck
+        dataclasses.replace(r, key=(9 - n, 0), prompt=(*r.prompt, *replies[r.key][0].tokens, 5, 6))
+        for n, r in enumerate(firsts)
+    ]
+    assert tokens_of(finish(sampler, turns)) == tokens_of(finish(start()[0], turns))
+    assert sampler.counts["prefilled_tokens"] - before == 4 * (51 - 48)
+
+
+def test_host_work_runs_while_a_chunk_decodes_and_may_cancel_and_submit():
+    sampler, device = start()
+    decode, order = device.decode, []
+    device.decode = lambda command: (order.append("sent"), decode(command))[1]
+
+    def meanwhile():
+        order.append("host")
+        sampler.cancel((0, 0))
+        sampler.submit(MIXED[4])
+
+    sampler.submit(request(0, 5, max_tokens=2))
+    assert sampler.step(meanwhile=meanwhile) == [] and order == ["sent", "host"]
+    assert tokens_of(finish(sampler)) == tokens_of(finish(start()[0], MIXED[4:]))
+
+
+def test_weights_that_already_suit_the_sampler_are_shared():
+    for shape, shared in (({}, True), (EIGHT, False)):
+        (_, device), weights = start(**shape), lively(mesh_of(**shape))
+        device.load(weights)
+        assert (device._weights["embedding"] is weights["embedding"]) == shared
+
+
 def test_a_short_request_joins_and_leaves_while_a_long_one_decodes():
     sampler, _ = start()
     sampler.submit(request(0, 5, max_tokens=30))
@@ -195,3 +230,4 @@ def test_a_reply_spans_two_weight_versions():
         before, after = (plain_logprobs(w, [*asked.prompt, *reply.tokens])[8:] for w in (old, new))
         np.testing.assert_allclose(reply.logprobs, [*before[:6], *after[6:]], atol=1e-4)
         assert np.abs(before - after).max() > 0.01
+    assert sampler.counts["reprefilled_tokens"] == sampler.counts["prefilled_tokens"] - 8 > 0

@@ -1,0 +1,117 @@
+"""What pipelining buys: `svc` on the real engine, with long-tailed reply lengths.
+
+    python benchmarks/pipeline.py [--updates 12] [other flags of train ...]
+
+The model is the tiny one, so wall time is mostly the host's; an accelerator pays for decode steps.
+Each reply's length is drawn from its request's seed before it is sampled, log-normal with a median
+of 32 and a sigma of 1. Whether it is right, and its verdict, are coin flips. Work that is still in
+flight at the end is charged and not credited. The last line is JSON.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import io
+import json
+import sys
+import tempfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from marsjax import environment
+
+environment.prepare()
+
+import jax
+import numpy as np
+
+from marsjax.records import Reply, Request
+from marsjax.rollout.chat import Chat
+from marsjax.run.train import Training, train_flags
+from marsjax.sampler.sampler import Sampler
+from marsjax.sampler.scheduler import Sequence as Decoding
+
+MEDIAN, SIGMA, LONGEST = 32, 1.0, 768
+SLOTS, TREES = 64, 4  # a tree's widest stage is 16 replies, so these trees just fill the slots
+GROUPS = 9 * TREES
+MODES = {
+    "synchronous": ["--synchronous", f"--max_open_tasks={TREES}"],
+    "synchronous, 4 x the batch": ["--synchronous", f"--max_open_tasks={4 * TREES}"],
+    "pipelined": ["--segment_tokens=0"],
+    "pipelined with segments": [f"--segment_tokens={4 * MEDIAN}"],
+}
+COMMON = [
+    *"--model=tiny --system=svc --prompts=brief --train_data=arithmetic:3 --deterministic".split(),
+    *(f"--{role}_max_tokens={LONGEST}" for role in ("solver", "verifier", "corrector")),
+    *(f"--{role}_max_prompt_tokens=256" for role in ("solver", "verifier", "corrector")),
+    *f"--slots={SLOTS} --groups_per_update={GROUPS} --max_open_tasks={4 * TREES}".split(),
+    *"--decode_steps=4 --row_lengths=1024 --grader=benchmarks.pipeline:is_right".split(),
+]
+
+
+def is_right(text: str, answers: Sequence[str]) -> bool:
+    return text.startswith("1")
+
+
+class CoinChat(Chat):
+    def read(self, tokens: Sequence[int], opening: str = "") -> tuple[str, str]:
+        coins = zlib.crc32(bytes(tokens))
+        return "", f"{coins & 1}\nVerdict: {['Correct', 'Incorrect'][coins >> 1 & 1]}"
+
+
+class LongTailed(Sampler):
+    def _sequence(self, request: Request, member: int, reply: Reply) -> Decoding:
+        drawn = np.random.default_rng([request.seed, member]).lognormal(np.log(MEDIAN), SIGMA)
+        length = int(np.clip(round(drawn), 1, LONGEST))
+        return Decoding(dataclasses.replace(request, max_tokens=length), member, reply)
+
+    def _extend(self, sequence: Decoding, *decoded: Any) -> None:
+        super()._extend(sequence, *decoded)
+        sequence.reply.finish = "end" if sequence.reply.finish else None
+
+
+def measure(flags: list[str]) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        run: Any = Training(train_flags([*flags, f"--run_dir={folder}"]), jax.devices()[:1])
+        device, chat = run.engine.sampling, run._stage.chat
+        device.setup = dataclasses.replace(device.setup, end_tokens=frozenset({-1}))
+        chat.__class__ = CoinChat
+        run.engine.sampler = lambda decode, version: LongTailed(device, decode, version)
+        run.run()
+    rows = run.folder.rows("metrics.jsonl")
+
+    def total(prefix: str) -> float:
+        return sum(value for row in rows for name, value in row.items() if name.startswith(prefix))
+
+    trained = total("trained_tokens/")
+    return {
+        "decode_steps": 1000 * total("decode_steps") / trained,
+        "prefilled_tokens": 1000 * total("prefilled_tokens") / trained,
+        "prefilled_again": 1000 * total("reprefilled_tokens") / trained,
+        "seconds": 1000 * (total("seconds/rollout") + total("seconds/update")) / trained,
+        "slot_occupancy": total("decoded_tokens") / (SLOTS * total("decode_steps")),
+        "staleness": total("staleness/") / sum("staleness/" in k for row in rows for k in row),
+        "trained_tokens": trained,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--updates", type=int, default=12)
+    options, more = parser.parse_known_args()
+    measure([*COMMON, *MODES["synchronous"], *more, "--steps=2"])  # compiles
+    print("The first four figures are for 1,000 trained tokens.")
+    results = {}
+    for mode, flags in MODES.items():
+        updates = max(1, options.updates // (4 if "4 x" in mode else 1))
+        results[mode] = row = measure([*COMMON, *flags, *more, f"--steps={updates}"])
+        print(f"{mode:28}", ", ".join(f"{name} {value:,.2f}" for name, value in row.items()))
+    print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()
