@@ -2,8 +2,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# Only the modules that are imported get compiled, and they are kept.
+unexport PYTHONDONTWRITEBYTECODE
+# A third worker fills the time in which others wait for a deadline.
+PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 
 .PHONY: quickstart quickstart-research smoke test test-quick test-without-torch lint
 
@@ -18,7 +21,7 @@ test-quick: $(VENV)/.installed-dev
 
 # The quick tests and the TPU compiler's, for a second Python without a second torch.
 test-without-torch: $(VENV)/.installed-without-torch
-	$(PYTEST) -m "(not slow or tpu_compiler) and not torch" $(FLAGS)
+	$(PYTEST) -m "(not slow or tpu_compiler) and not (torch or browser)" $(FLAGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

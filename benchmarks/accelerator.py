@@ -22,27 +22,27 @@ from marsjax import environment
 
 environment.prepare()
 
-import jax  # noqa: E402
-import jax.numpy as jnp  # noqa: E402
-import numpy as np  # noqa: E402
+import jax
+import jax.numpy as jnp
+import numpy as np
 
-from benchmarks import kernel_checks  # noqa: E402
-from marsjax import mesh as meshes  # noqa: E402
-from marsjax.kernels.logprobs import choose_kernel, token_logprobs  # noqa: E402
-from marsjax.learner.device import LearnerDevice  # noqa: E402
-from marsjax.learner.learner import Learner  # noqa: E402
-from marsjax.models.config import parse_config  # noqa: E402
-from marsjax.models.decoder import Weights  # noqa: E402
-from marsjax.models.source import Outline  # noqa: E402
-from marsjax.records import Reply, Request, Sample  # noqa: E402
-from marsjax.run import estimates  # noqa: E402
-from marsjax.run.blueprint import Blueprint  # noqa: E402
-from marsjax.run.chips import TPUS  # noqa: E402
-from marsjax.run.config import TrainConfig  # noqa: E402
-from marsjax.run.memory import abstract_weights  # noqa: E402
-from marsjax.run.train import train_flags  # noqa: E402
-from marsjax.sampler.device import SamplerDevice  # noqa: E402
-from marsjax.sampler.sampler import Sampler  # noqa: E402
+from benchmarks import kernel_checks
+from marsjax import mesh as meshes
+from marsjax.kernels.logprobs import choose_kernel, token_logprobs
+from marsjax.learner.device import LearnerDevice
+from marsjax.learner.learner import Learner
+from marsjax.models.config import parse_config
+from marsjax.models.decoder import Weights
+from marsjax.models.source import Outline
+from marsjax.records import Reply, Request, Sample
+from marsjax.run import estimates
+from marsjax.run.blueprint import Blueprint
+from marsjax.run.chips import TPUS
+from marsjax.run.config import TrainConfig
+from marsjax.run.memory import abstract_weights
+from marsjax.run.train import train_flags
+from marsjax.sampler.device import SamplerDevice
+from marsjax.sampler.sampler import Sampler
 
 GROUP_SIZE, UPDATES = 8, 3
 PUBLISHED_GPU_FLOPS = {"H100 80GB HBM3": 989e12, "H200": 989e12, "A100": 312e12}

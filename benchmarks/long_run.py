@@ -18,9 +18,9 @@ from marsjax import environment
 
 environment.prepare()
 
-import jax  # noqa: E402
+import jax
 
-from marsjax.run.train import Training, train_flags  # noqa: E402
+from marsjax.run.train import Training, train_flags
 
 
 def resident_mib() -> float:

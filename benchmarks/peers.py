@@ -24,14 +24,14 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-from marsjax import environment, storage  # noqa: E402
+from marsjax import environment, storage
 
 if __name__ == "__main__":
     environment.restart_with_huge_pages()  # which the peers inherit
 environment.prepare()
 
-from benchmarks.trainers.work import PROMPTS, Work  # noqa: E402
-from marsjax.models.source import Model, open_model  # noqa: E402
+from benchmarks.trainers.work import PROMPTS, Work
+from marsjax.models.source import Model, open_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPES = {"short": (32, 24), "long": (256, 32)}
@@ -43,12 +43,12 @@ REQUIREMENTS = {
 SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
     "marsjax": {
         "short": {"remat": False, "row_lengths": 864},
-        "long": {"remat": False, "row_lengths": 2016},
+        "long": {"remat": False, "row_lengths": 504},
     },
-    "trl": {"short": {"micro_batch": 32}, "long": {"micro_batch": 8}},
-    "tunix": {
-        "short": {"micro_batch": 32, "rollout": "vanilla", "logprob_chunk": 0},
-        "long": {"micro_batch": 8, "rollout": "vanilla", "logprob_chunk": 0},
+    "trl": {"short": {"micro_batch": 16}, "long": {"micro_batch": 2}},
+    "tunix": {  # its vanilla_v2 rollout takes only Gemma 4
+        "short": {"micro_batch": 32, "rollout": "vanilla", "logprob_chunk": 8},
+        "long": {"micro_batch": 8, "rollout": "vanilla", "logprob_chunk": 8},
     },
 }
 WORDS = (

@@ -21,8 +21,8 @@ import numpy as np
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-from marsjax import load_tasks  # noqa: E402
-from marsjax.tools.index import Index, open_corpus  # noqa: E402
+from marsjax import load_tasks
+from marsjax.tools.index import Index, open_corpus
 
 VOCABULARY, PASSAGE_WORDS, QUERY_WORDS, QUERIES = 200_000, 100, 8, 1000
 

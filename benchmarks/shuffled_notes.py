@@ -21,11 +21,11 @@ from marsjax import environment
 
 environment.prepare()
 
-import jax  # noqa: E402
+import jax
 
-from marsjax import Context, Task  # noqa: E402
-from marsjax.run.train import Training, train_flags  # noqa: E402
-from marsjax.systems.research import Research  # noqa: E402
+from marsjax import Context, Task
+from marsjax.run.train import Training, train_flags
+from marsjax.systems.research import Research
 
 QUESTIONS: dict[Context, str] = {}
 WRITTEN: dict[str, str] = {}
@@ -33,7 +33,7 @@ SWAPPED: dict[str, str] = {}
 
 
 class Swapping(Research):
-    async def evaluate(self, ctx: Context, task: Task) -> dict[str, float | None]:
+    async def evaluate(self, ctx: Context, task: Task) -> dict[str, float | str | None]:
         QUESTIONS[ctx] = task.question
         return await super().evaluate(ctx, task)
 

@@ -62,7 +62,7 @@ def rate() -> None:
         flags |= {"solver_max_prompt_tokens": prompt, "solver_max_tokens": reply}
         config = TrainConfig(**train_flags([f"--{k}={v}" for k, v in flags.items()]).build())
         blueprint = Blueprint.of(config, model, jax.devices()[:1])
-        device = LearnerDevice(blueprint.learner, model.files.load(blueprint.learner.shardings))
+        device = LearnerDevice(blueprint.learner, model.files.load(blueprint.learner.weights))
         learner = Learner(device, config.learner, blueprint.row_lengths)
         lengths = [Lengths(prompt, [reply] * SAMPLES)] * PROMPTS
         groups = [samples_of(each, rng, model.vocab_size) for each in lengths]

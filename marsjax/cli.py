@@ -11,6 +11,9 @@ from marsjax.errors import MarsjaxError, Stopped
 
 _COMMANDS = {
     "train": "train a system by GRPO",
+    "evaluate": "score a run or a model on task files",
+    "ask": "put one question to a system, and watch its turns",
+    "report": "write a run's curves and rollouts as one HTML page",
     "export": "write a checkpoint as a Hugging Face folder",
     "index": "build a search index of a corpus",
     "plan": "check that a run fits a TPU slice, without one",

@@ -4,13 +4,14 @@ import concurrent.futures
 import contextlib
 import errno
 import hashlib
+import json
 import os
 import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from etils import epath
 from tqdm import tqdm
@@ -68,6 +69,15 @@ def write_text(path: epath.PathLike, text: str) -> None:
         file.write(text.encode(errors="surrogateescape"))
 
 
+def read_rows(path: epath.Path) -> list[dict[str, Any]]:
+    """Of a JSON Lines file that marsjax wrote. One that is absent has none."""
+    try:
+        lines = path.read_bytes().splitlines() if path.exists() else []
+        return [dict(json.loads(line)) for line in lines if line.strip()]
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise MarsjaxError(f"cannot read {path}: {first_line(error)}") from error
+
+
 def local_copy(
     source: epath.Path, cache: Path, wanted: Callable[[str], bool] = lambda name: True
 ) -> Path:
@@ -79,7 +89,7 @@ def local_copy(
         require(source.exists(), f"no such file or folder: {source}")
         files = _listing(source, source.name)
         state = [(name, (stat := path.stat()).length, stat.mtime) for name, path in files]
-        root = cache / "copies" / _digest(str(source)) / _digest(state)
+        root = cache / "copies" / digest(str(source)) / digest(state)
         for stale in set(root.parent.glob("*")) - {root}:
             shutil.rmtree(stale, ignore_errors=True)
         missing = [
@@ -105,8 +115,9 @@ def upload(folder: Path, target: epath.Path, last: str) -> None:
             epath.Path(path).copy(target / path.name)
 
 
-def _digest(value: object) -> str:
-    return hashlib.blake2b(ascii(value).encode(), digest_size=12).hexdigest()
+def digest(plain: object, size: int = 12) -> str:
+    """Of plain data, in `size` bytes. Folders are named by it, so it must never change."""
+    return hashlib.blake2b(json.dumps(plain, sort_keys=True).encode(), digest_size=size).hexdigest()
 
 
 def _fetch(path: epath.Path, target: Path) -> None:

@@ -18,6 +18,8 @@ _OWNS_COMPILED = "JAX_COMPILATION_CACHE_DIR" not in os.environ
 if _OWNS_COMPILED:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="marsjax-compiled-")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
+# The tiny model's programs take far longer to optimise than to run.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 import jax  # noqa: E402
 
@@ -33,7 +35,7 @@ def pytest_unconfigure():
         shutil.rmtree(os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
 
 
-def _unavailable(reason):
+def unavailable(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
@@ -41,7 +43,7 @@ def _unavailable(reason):
 def shared_data():
     path = Path(__file__).resolve().parents[2] / "shared" / "data"
     if not path.is_dir():
-        _unavailable("the public data files are not in ../shared/data")
+        unavailable("the public data files are not in ../shared/data")
     return path
 
 
@@ -56,7 +58,7 @@ def smollm():
     except MarsjaxError as error:
         if "download failed" not in str(error):
             raise
-        _unavailable(str(error))
+        unavailable(str(error))
     return name
 
 
@@ -69,7 +71,7 @@ def sandbox():
     try:
         tool.check()
     except MarsjaxError as error:
-        _unavailable(str(error))
+        unavailable(str(error))
     return tool
 
 

@@ -1,4 +1,6 @@
-"""Paged attention in XLA. Its work is in proportion to the pages in use."""
+"""Paged attention in XLA. Its work is in proportion to the distinct pages in use."""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +9,16 @@ from jaxtyping import Array, Float, Int
 from marsjax.kernels.products import product
 
 _QUERY_TILE = 16
+_SIBLINGS = 8
+_MASKED = -1e30
+
+
+class _Running(NamedTuple):
+    """A streamed softmax, each part [tiles, kv_heads, tile, heads of one key, 1 or head_dim]."""
+
+    peak: Array
+    mass: Array
+    out: Array
 
 
 def attend(
@@ -32,47 +44,94 @@ def attend(
     real = index < after_last
     positions = jnp.where(real, kv_lengths[owner, None] - (after_last - index), -1)
 
-    queries = q.at[index].get(mode="clip")
-    out = _attend_tiles(queries, positions, kv_pages, page_table[owner], block_pages)
+    kv_heads, span = kv_pages.shape[2] // 2, block_pages * kv_pages.shape[1]
+    queries = q.at[index].get(mode="clip").reshape(tiles, tile, kv_heads, -1, q.shape[-1])
+    table = jnp.pad(page_table[owner], ((0, 0), (0, -page_table.shape[1] % block_pages)))
+    inputs = queries.swapaxes(1, 2), positions, table.reshape(tiles, -1, block_pages)
+    done, running = jnp.zeros(tiles, int), _empty(inputs[0])
+    if tile == 1 and tiles >= _SIBLINGS:
+        done, running = _fold_shared_blocks(kv_pages, *inputs)
+    _, mass, out = _fold(kv_pages, *inputs, done, positions.max(1) // span + 1, running, tiles)
+    out = (out / mass).swapaxes(1, 2).reshape(tiles, tile, *q.shape[1:]).astype(q.dtype)
     return jnp.zeros_like(q).at[jnp.where(real, index, tokens)].set(out, mode="drop")
 
 
-def _attend_tiles(q: Array, positions: Array, pages: Array, table: Array, block: int) -> Array:
-    """A job is a tile and one block of its pages. Each step does as many as there are tiles."""
-    tiles, tile, _, head_dim = q.shape
-    page_size, kv_heads = pages.shape[1], pages.shape[2] // 2
-    grouped = q.reshape(tiles, tile, kv_heads, -1, head_dim).swapaxes(1, 2)
-    table = jnp.pad(table, ((0, 0), (0, -table.shape[1] % block))).reshape(tiles, -1, block)
-    span = block * page_size
-    jobs = positions.max(1) // span + 1
-    job_ends = jnp.cumsum(jobs)
+def _fold_shared_blocks(
+    pages: Array, q: Array, positions: Array, table: Array
+) -> tuple[Array, _Running]:
+    """In decoding, neighbours that hold the same first blocks, as a group does, read them once.
 
-    def fold(step: Array, running: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    Gives how many blocks that covered for each slot, and its softmax so far.
+    """
+    slots, at = len(q), jnp.arange(len(q))
+    whole = positions[:, 0] // (table.shape[2] * pages.shape[1])
+    same = jnp.pad((table[1:] == table[:-1]).all(-1), ((0, 0), (0, 1))).argmin(1)
+    links = jnp.pad(jnp.minimum(same, jnp.minimum(whole[1:], whole[:-1])).clip(0), (2, 1))
+    link = links[1:-1]  # the blocks that a slot shares with the one before
+    starts_run = (link == 0) | (link < jnp.maximum(links[:-2], links[2:]))
+    rank = (at - jax.lax.cummax(jnp.where(starts_run, at, 0))) % _SIBLINGS
+    leads = (rank == 0) & (jnp.roll(rank, -1) > 0)
+    # There is room for this many tiles. A slot that is alone, or comes after those, is in none.
+    count = slots // 4
+    tile = jnp.where(leads | (rank > 0), jnp.cumsum(leads) - 1, count)
+    follows = (tile == jnp.arange(count)[:, None]) & (rank > 0)
+    depth = jnp.where(follows.any(1), jnp.where(follows, link, table.shape[1]).min(1), 0)
+
+    first = (follows.argmax(1) - 1).clip(0)
+    members = (first[:, None] + jnp.arange(_SIBLINGS)).clip(max=slots - 1)
+    tiled = q[members, :, 0].swapaxes(1, 2)
+    inputs = tiled, positions[members, 0], table[first]
+    shared = _fold(pages, *inputs, jnp.zeros_like(depth), depth, _empty(tiled), slots)
+    done = depth.at[tile].get(mode="fill", fill_value=0)
+
+    def of_slot(part: Array, empty: Array) -> Array:
+        own = part.at[tile, :, rank].get(mode="clip")[:, :, None]
+        return jnp.where(done[:, None, None, None, None] > 0, own, empty)
+
+    return done, jax.tree.map(of_slot, shared, _empty(q))
+
+
+def _empty(q: Array) -> _Running:
+    zeros = jnp.zeros(q.shape, jnp.float32)
+    return _Running(zeros[..., :1] + _MASKED, zeros[..., :1], zeros)
+
+
+def _fold(
+    pages: Array,
+    q: Array,
+    positions: Array,
+    table: Array,
+    first: Array,
+    end: Array,
+    running: _Running,
+    width: int,
+) -> _Running:
+    """Each tile's blocks from `first` to `end`. A job is one of those, and a step does `width`."""
+    kv_heads, head_dim, span = q.shape[1], q.shape[-1], table.shape[2] * pages.shape[1]
+    job_ends = jnp.cumsum(end - first)
+
+    def fold(step: Array, running: _Running) -> _Running:
         peak, mass, out = running
-        job = step * tiles + jnp.arange(tiles)
+        job = step * width + jnp.arange(width)
         owner = (job[:, None] >= job_ends).sum(1)  # past the last job, out of bounds and dropped
 
         def of_owner(values: Array) -> Array:
             return values.at[owner].get(mode="clip")
 
-        nth = job - of_owner(job_ends - jobs)
+        nth = job + of_owner(end - job_ends)
         kv = pages.at[table.at[owner, nth].get(mode="clip")].get(mode="clip")
-        kv = kv.reshape(tiles, span, kv_heads, 2, head_dim)
-        visible = (nth[:, None] * span + jnp.arange(span))[:, None] <= of_owner(positions)[
-            ..., None
-        ]
-        scores = product("nkqgd,ntkd->nkqgt", of_owner(grouped), kv[:, :, :, 0]) * head_dim**-0.5
-        scores = jnp.where(visible[:, None, :, None], scores, -1e30)
+        kv = kv.reshape(width, span, kv_heads, 2, head_dim)
+        keys = nth[:, None] * span + jnp.arange(span)
+        visible = keys[:, None] <= of_owner(positions)[..., None]
+        scores = product("nkqgd,ntkd->nkqgt", of_owner(q), kv[:, :, :, 0]) * head_dim**-0.5
+        scores = jnp.where(visible[:, None, :, None], scores, _MASKED)
         new_peak = peak.at[owner].max(scores.max(-1, keepdims=True), mode="drop")
         weights, scale = jnp.exp(scores - of_owner(new_peak)), jnp.exp(peak - new_peak)
         values = product("nkqgt,ntkd->nkqgd", weights.astype(q.dtype), kv[:, :, :, 1])
-        return (
+        return _Running(
             new_peak,
             (scale * mass).at[owner].add(weights.sum(-1, keepdims=True), mode="drop"),
             (scale * out).at[owner].add(values, mode="drop"),
         )
 
-    zeros = jnp.zeros(grouped.shape, jnp.float32)
-    start = zeros[..., :1] - 1e30, zeros[..., :1], zeros
-    _, mass, out = jax.lax.fori_loop(0, -(-job_ends[-1] // tiles), fold, start)
-    return (out / mass).swapaxes(1, 2).reshape(q.shape).astype(q.dtype)
+    return jax.lax.fori_loop(0, -(-job_ends[-1] // width), fold, running)

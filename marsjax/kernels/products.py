@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+_FEW_TOKENS = 64
+
 
 def precision_of(dtype: DTypeLike) -> jax.lax.Precision:
     """Accelerators round float32 operands to fewer bits unless told otherwise."""
@@ -26,11 +28,31 @@ def product(
     )
 
 
+def with_matrix(
+    x: Float[Array, "rows length inputs"], matrix: Float[Array, "outputs inputs"], dtype: DTypeLike
+) -> Float[Array, "rows length outputs"]:
+    """`x @ matrix.T`, returned in `dtype`."""
+    einsum = functools.partial(
+        jnp.einsum, precision=precision_of(x.dtype), preferred_element_type=dtype
+    )
+
+    def as_usual() -> Array:
+        return einsum("rli,oi->rlo", x, matrix)
+
+    def matrix_first() -> Array:
+        return jnp.moveaxis(einsum("oi,rli->orl", matrix, x), 0, -1)
+
+    if x.shape[1] > _FEW_TOKENS:
+        return as_usual()
+    # A CPU repacks the right operand, which for a few tokens costs as much as the product.
+    return jax.lax.platform_dependent(cpu=matrix_first, default=as_usual)
+
+
 @jax.custom_vjp
 def linear(
     x: Float[Array, "rows length inputs"], weight: Float[Array, "outputs inputs"]
 ) -> Float[Array, "rows length outputs"]:
-    return jnp.einsum("rli,oi->rlo", x, weight, precision=precision_of(x.dtype))
+    return with_matrix(x, weight, x.dtype)
 
 
 def _linear_backward(saved: tuple[Array, Array], d_y: Array) -> tuple[Array, Array]:

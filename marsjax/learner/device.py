@@ -11,12 +11,15 @@ from marsjax.grpo import TokenStats
 from marsjax.learner import programs
 from marsjax.learner.packing import Batch
 from marsjax.models.decoder import Weights
+from marsjax.models.lora import trainable
 
 
 class LearnerDevice:
     def __init__(self, setup: programs.Setup, weights: Weights) -> None:
         """`weights` become the learner's own, and also the KL term's reference."""
         self.setup = setup
+        given, weights = weights, trainable(weights)
+        self._frozen = {name: given[name] for name in given if name not in weights}
         self.state = programs.TrainState(
             weights,
             programs.zeros_like(setup, weights),
@@ -25,18 +28,21 @@ class LearnerDevice:
         )
         self.gradient: Weights | None = None
         self.steps_taken = 0
-        self._reference = (
-            programs.frozen_copy(setup, weights) if setup.objective.kl_weight else None
-        )
+        self._reference = programs.frozen_copy(setup, weights) if setup.objective.kl_weight else {}
+
+    @property
+    def weights(self) -> Weights:
+        """The whole policy: what trains, and any frozen base."""
+        return self._frozen | self.state.weights
 
     def score(self, batch: Batch, reference: bool = False, /) -> Float[np.ndarray, "rows slots"]:
-        weights = self._reference if reference else self.state.weights
+        weights = self._frozen | self._reference if reference else self.weights
         return jax.device_get(programs.score(self.setup, weights, self._put(batch)))
 
     def add_gradient(self, batch: Batch) -> tuple[float, TokenStats]:
         total = self.gradient or programs.zeros_like(self.setup, self.state.weights)
         self.gradient, results = programs.add_gradient(
-            self.setup, self.state.weights, total, self._put(batch)
+            self.setup, self.weights, total, self._put(batch)
         )
         loss, stats = jax.device_get(results)
         return float(loss), stats

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from marsjax import mesh as meshes
@@ -17,7 +17,8 @@ from marsjax.kernels.tree_attention import TreeKernel, tree_attention
 from marsjax.learner.config import OptimizerConfig
 from marsjax.learner.packing import Batch
 from marsjax.models.config import ModelConfig
-from marsjax.models.decoder import Decoder, Weights, for_inference, weight_shardings
+from marsjax.models.decoder import Decoder, Weights, abstract_weights, for_inference
+from marsjax.models.lora import trainable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,13 +35,19 @@ class Setup:
     remat: bool
     attention: TreeKernel
 
-    @property
-    def shardings(self) -> dict[str, NamedSharding]:
-        return weight_shardings(self.model, self.mesh, meshes.LEARNER_LAYOUT)
+    @functools.cached_property
+    def weights(self) -> dict[str, jax.ShapeDtypeStruct]:
+        return held_weights(self.model, self.mesh, self.dtype)
+
+
+def held_weights(model: ModelConfig, mesh: Mesh, dtype: Any) -> dict[str, jax.ShapeDtypeStruct]:
+    """What trains is float32. What is frozen lies as the sampler wants it, so that both use it."""
+    frozen = abstract_weights(model, mesh, meshes.SAMPLER_LAYOUT, dtype)
+    return frozen | trainable(abstract_weights(model, mesh, meshes.LEARNER_LAYOUT))
 
 
 class TrainState(NamedTuple):
-    """All float32 but the count. Checkpoints store it under these field names."""
+    """Of the weights that train; float32 but for the count. Checkpoints use these field names."""
 
     weights: Weights
     adam_mean: Weights
@@ -67,12 +74,12 @@ def score(setup: Setup, weights: Weights, batch: Batch) -> Float[Array, "rows sl
 def add_gradient(
     setup: Setup, weights: Weights, total: Weights, batch: Batch
 ) -> tuple[Weights, tuple[Float[Array, ""], TokenStats]]:
-    def loss(weights: Weights) -> tuple[Array, TokenStats]:
-        logp, entropy, overruled = _logprobs(setup, weights, batch)
+    def loss(trained: Weights) -> tuple[Array, TokenStats]:
+        logp, entropy, overruled = _logprobs(setup, weights | trained, batch)
         total, stats = grpo_loss(logp, entropy, batch.targets, setup.objective)
         return total, stats._replace(overruled=overruled)
 
-    results, gradient = jax.value_and_grad(loss, has_aux=True)(weights)
+    results, gradient = jax.value_and_grad(loss, has_aux=True)(trainable(weights))
     return _sharded(setup, jax.tree.map(jnp.add, total, gradient)), _replicated(setup, results)
 
 
@@ -139,7 +146,8 @@ def _logprobs(setup: Setup, weights: Weights, batch: Batch) -> tuple[Array, Arra
 
 
 def _sharded(setup: Setup, weights: Any) -> Weights:
-    return jax.lax.with_sharding_constraint(weights, setup.shardings)
+    shardings = {name: setup.weights[name].sharding for name in weights}
+    return jax.lax.with_sharding_constraint(weights, shardings)
 
 
 def _replicated(setup: Setup, tree: Any) -> Any:

@@ -33,6 +33,8 @@ class ModelConfig:
     """0 for a dense model."""
     experts_per_token: int = 0
     normalize_gates: bool = False
+    lora_rank: int = 0
+    lora_scale: float = 0
 
     @property
     def axis_sizes(self) -> dict[str, int]:

@@ -47,12 +47,19 @@ def _declare(*axes: Axis) -> Any:
 
 
 class Linear(nnx.Module):
-    def __init__(self, stack: Axis, outputs: Axis, inputs: Axis, bias: bool) -> None:
+    def __init__(self, config: ModelConfig, outputs: Axis, inputs: Axis, bias: bool) -> None:
+        stack, rank = Axis("layers", config.layers), Axis("rank", config.lora_rank)
         self.weight = _declare(stack, outputs, inputs)
         self.bias = _declare(stack, outputs) if bias else None
+        self.lora_a = _declare(stack, rank, inputs) if rank.size else None
+        self.lora_b = _declare(stack, outputs, rank) if rank.size else None
+        self.lora_scale = config.lora_scale
 
     def __call__(self, x: Float[Array, "r length inputs"]) -> Float[Array, "r length outputs"]:
         y = linear(x, self.weight[...].astype(x.dtype))
+        if self.lora_a is not None and self.lora_b is not None:
+            narrow = linear(x, self.lora_a[...].astype(x.dtype)) * self.lora_scale
+            y += linear(narrow, self.lora_b[...].astype(x.dtype))
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 
@@ -73,10 +80,10 @@ class Attention(nnx.Module):
         kv_heads = Axis("kv_heads", config.kv_heads * config.head_dim)
         head = Axis("head_dim", config.head_dim)
         self.head_dim = config.head_dim
-        self.q = Linear(stack, heads, hidden, config.qkv_bias)
-        self.k = Linear(stack, kv_heads, hidden, config.qkv_bias)
-        self.v = Linear(stack, kv_heads, hidden, config.qkv_bias)
-        self.out = Linear(stack, hidden, heads, config.out_bias)
+        self.q = Linear(config, heads, hidden, config.qkv_bias)
+        self.k = Linear(config, kv_heads, hidden, config.qkv_bias)
+        self.v = Linear(config, kv_heads, hidden, config.qkv_bias)
+        self.out = Linear(config, hidden, heads, config.out_bias)
         self.q_norm = RmsNorm(config, stack, head) if config.qk_norm else None
         self.k_norm = RmsNorm(config, stack, head) if config.qk_norm else None
 
@@ -91,11 +98,11 @@ class Attention(nnx.Module):
 
 
 class Mlp(nnx.Module):
-    def __init__(self, config: ModelConfig, stack: Axis, hidden: Axis) -> None:
+    def __init__(self, config: ModelConfig, hidden: Axis) -> None:
         mlp = Axis("mlp", config.mlp_size)
-        self.gate = Linear(stack, mlp, hidden, config.mlp_bias)
-        self.up = Linear(stack, mlp, hidden, config.mlp_bias)
-        self.down = Linear(stack, hidden, mlp, config.mlp_bias)
+        self.gate = Linear(config, mlp, hidden, config.mlp_bias)
+        self.up = Linear(config, mlp, hidden, config.mlp_bias)
+        self.down = Linear(config, hidden, mlp, config.mlp_bias)
 
     def __call__(self, x: Float[Array, "... hidden"]) -> Float[Array, "... hidden"]:
         return self.down(gated(self.gate(x), self.up(x)))
@@ -140,7 +147,7 @@ class Layers(nnx.Module):
         self.attention_norm = RmsNorm(config, stack, hidden)
         self.attention = Attention(config, stack, hidden)
         self.mlp_norm = RmsNorm(config, stack, hidden)
-        self.mlp = None if config.experts else Mlp(config, stack, hidden)
+        self.mlp = None if config.experts else Mlp(config, hidden)
         self.experts = Experts(config, stack, hidden) if config.experts else None
 
 

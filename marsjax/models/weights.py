@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
 from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
@@ -38,14 +37,17 @@ class WeightFiles:
                 self._tensors[name] = file.get_slice(name)
         self._check()
 
-    def load(self, shardings: Mapping[str, NamedSharding]) -> Weights:
-        """Float32 weights. Each host reads only the slices that its devices hold."""
-        shapes = weight_shapes(self._config).items()
+    def load(self, like: Mapping[str, jax.ShapeDtypeStruct]) -> Weights:
+        """In the dtypes and shardings of `like`. Each host reads only what its devices hold."""
+
+        def read(name: str, index: Any) -> np.ndarray:
+            return self.read(name, index).astype(like[name].dtype, copy=False)
+
         return {
             name: jax.make_array_from_callback(
-                shape, shardings[name], functools.partial(self._read, name)
+                like[name].shape, like[name].sharding, functools.partial(read, name)
             )
-            for name, shape in tqdm(shapes, "loading weights", leave=False, disable=None)
+            for name in tqdm(self._names, "loading weights", leave=False, disable=None)
         }
 
     def digest(self) -> str:
@@ -55,7 +57,8 @@ class WeightFiles:
             digest.update(f"{name}{tensor.get_shape()}".encode() + tensor[:1].tobytes())
         return digest.hexdigest()
 
-    def _read(self, name: str, index: Any) -> np.ndarray:
+    def read(self, name: str, index: Any) -> np.ndarray:
+        """Part of a weight, in float32."""
         stored = self._names[name]
         names = stored.names[(*index[: stored.names.ndim], ...)]
         within = stored.of_tensor(index)

@@ -31,7 +31,7 @@ def write_shards(folder: Path, tensors: Iterable[Tensor], shard_bytes: float) ->
     if len(drafts) == 1:
         drafts[0][0].rename(folder / "model.safetensors")
         return
-    places = {}
+    places: dict[str, str] = {}
     for number, (draft, names) in enumerate(drafts, 1):
         file = draft.rename(folder / f"model-{number:05d}-of-{len(drafts):05d}.safetensors")
         places |= dict.fromkeys(names, file.name)

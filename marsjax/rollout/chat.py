@@ -76,6 +76,13 @@ class Chat:
             glue = glue.lstrip(" ").removeprefix(end) if glue.lstrip(" ").startswith(end) else glue
         return (*turn._request.prompt, *turn.tokens, *self._piece_ids((glue + opening).split(mark)))
 
+    def reply_ids(self, text: str) -> list[int]:
+        """As if the model had said `text`, as plain letters, and ended."""
+        cuts = [0, *(control.end() for control in self._controls.finditer(text)), len(text)]
+        end = self._tokenizer.eos_token_id
+        pieces = [text[start:stop] for start, stop in itertools.pairwise(cuts)]
+        return [*self._piece_ids(pieces), min(self._end_tokens) if end is None else end]
+
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
 

@@ -10,15 +10,18 @@ from typing import Any
 import numpy as np
 
 from marsjax.errors import Outage, PromptTooLong, require
-from marsjax.records import Request, Task
+from marsjax.records import Reply, Request, Task
 from marsjax.rollout.calls import Call
 from marsjax.rollout.chat import Chat
 from marsjax.rollout.episode import Episode
 from marsjax.rollout.groups import Group
-from marsjax.rollout.turns import Message, Role, Turn, conversation
+from marsjax.rollout.turns import Message, Role, Turn, conversation, turn_id, turn_record
+from marsjax.tools.endpoint import Endpoint
 
 Grader = Callable[[str, tuple[str, ...]], float]
 """(a reply's text, the accepted answers) -> a reward; True is 1 and False is 0."""
+Listener = Callable[[int, dict[str, Any]], None]
+"""Hears a task's serial number, and each turn or source as it comes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +34,9 @@ class Stage:
     """The most tokens, prompt and reply together, that the engine was built for."""
     sampling: Mapping[str, float] = dataclasses.field(default_factory=dict)
     """Replaces every role's own settings, as in an evaluation."""
+    endpoints: Mapping[str, Endpoint] = dataclasses.field(default_factory=dict)
+    """The roles that other models play."""
+    listener: Listener | None = None
 
 
 class Context:
@@ -83,11 +89,20 @@ class Context:
         request = Request(
             key, role.name, prompt, n, self._seed(number), role.max_tokens, **settings
         )
-        turns = []
-        for member, reply in enumerate(await self._episode.wait_for(request)):
-            thinking, text = self._stage.chat.read(reply.tokens, opening)
-            turns.append(Turn(text, thinking, request, reply, member, history, parent))
+        if endpoint := self._stage.endpoints.get(role.name):
+            require(not tools, f"{role.name} has tool schemas, which an endpoint cannot be given")
+            said = await self._from_endpoint(endpoint, request, history, opening)
+        else:
+            replies = await self._episode.wait_for(request)
+            said = [(reply, *self._stage.chat.read(reply.tokens, opening)) for reply in replies]
+        turns = [
+            Turn(text, thinking, request, reply, member, history, parent)
+            for member, (reply, thinking, text) in enumerate(said)
+        ]
         self._episode.unemitted[number] = min(turn._reply.versions[0] for turn in turns)
+        if listener := self._stage.listener:
+            for turn in turns:
+                listener(self._episode.serial, _event(turn, self._stage.chat))
         return turns
 
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -125,7 +140,13 @@ class Context:
     @property
     def tool_format(self) -> str | None:
         """The name "qwen" if the chat template asks for calls as JSON in <tool_call> tags."""
-        return self._stage.chat.tool_format
+        return None if self._stage.endpoints else self._stage.chat.tool_format
+
+    def cite(self, title: str, source: str = "") -> None:
+        """Names something that the task has read, for `marsjax ask` and the transcripts."""
+        if listener := self._stage.listener:
+            event = {"kind": "source", "title": str(title), "source": str(source)}
+            listener(self._episode.serial, event)
 
     def count(self, name: str, amount: int = 1) -> None:
         """Adds to `count/<name>` in the next update's row of metrics."""
@@ -144,9 +165,39 @@ class Context:
         """This task's generator. A system that draws from any other cannot be resumed."""
         return self._rng
 
+    async def _from_endpoint(
+        self, endpoint: Endpoint, request: Request, history: Sequence[Message], opening: str
+    ) -> list[tuple[Reply, str, str]]:
+        """Its replies get this model's tokens, so that they can be counted and continued."""
+        messages = [
+            {"role": "assistant", "content": m.text} if isinstance(m, Turn) else m for m in history
+        ]
+        seeds = [(request.seed + member) % 2**31 for member in range(request.n)]
+        sampling = {name: getattr(request, name) for name in ("max_tokens", "temperature", "top_p")}
+        said = []
+        for reply in await self.call(endpoint, messages, opening, seeds, sampling, request.stop):
+            thinking, text = reply["thinking"], reply["text"]
+            tokens = self._stage.chat.reply_ids(f"{thinking}\n{text.removeprefix(opening)}".strip())
+            zeros = [0] * len(tokens)
+            said.append((Reply(tokens, [*zeros], zeros, reply["finish"]), thinking, text))
+        return said
+
     def _seed(self, purpose: int | str) -> int:
         name = f"{self._stage.seed}/{self._episode.serial}/{purpose}".encode()
         return int.from_bytes(hashlib.blake2b(name, digest_size=8).digest())
+
+
+def _event(turn: Turn, chat: Chat) -> dict[str, Any]:
+    """Its prompt leaves out the conversation that it continues."""
+    earlier = conversation(turn)[-2:-1]
+    known = sum(len(each._request.prompt) + len(each.tokens) for each in earlier)
+    return {
+        "kind": "turn",
+        "role": turn.role,
+        "continues": turn_id(earlier[0]) if earlier else None,
+        "prompt": chat.decode(turn._request.prompt[known:]),
+        **turn_record(turn),
+    }
 
 
 def _with_history(messages: tuple[Message, ...]) -> tuple[Message, ...]:

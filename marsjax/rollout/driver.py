@@ -16,6 +16,7 @@ from marsjax.rollout.groups import Group
 
 _PAUSE_SECONDS = 0.5
 
+Main = Callable[[Context], Coroutine[Any, Any, Any]]
 Pause = Callable[[], object]
 """Called wherever a run could save and stop. It may raise."""
 
@@ -77,7 +78,7 @@ class Driver:
     def admit(
         self,
         serial: int,
-        main: Callable[[Context], Coroutine[Any, Any, Any]],
+        main: Main,
         saved: Mapping[str, Any] | None = None,
     ) -> None:
         """Opens a task, or with its part of a `snapshot`, takes it up where it was."""
@@ -99,10 +100,12 @@ class Driver:
         `then` follows those deliveries, while the chunk is still being decoded.
         """
         sampler = self._sampler
-        has_work = self._replies or (not sampler.idle and (start_new or sampler.begun()))
+
+        def has_work() -> bool:
+            return bool(self._replies or (not sampler.idle and (start_new or sampler.begun())))
 
         def deliver() -> None:
-            while (self._deterministic or not has_work) and not self._calls_are_ready():
+            while (self._deterministic or not has_work()) and not self._calls_are_ready():
                 pause()
             for key in sorted(key for key, call in self._calls.items() if call.done()):
                 if key in self._calls:  # an earlier delivery may have ended its task

@@ -2,14 +2,18 @@
 
 import collections
 import contextlib
+import functools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
+from marsjax.errors import require
 from marsjax.records import Task
-from marsjax.rollout.driver import Driver, Pause, no_pause
+from marsjax.rollout.context import Context
+from marsjax.rollout.driver import Driver, Main, Pause, no_pause
 from marsjax.rollout.system import System
 
 
@@ -21,25 +25,58 @@ def evaluate(
     pause: Pause = no_pause,
 ) -> dict[str, Any]:
     """`n` tasks were scored; `skipped` ones had an outage or a prompt over its limit."""
-    results: dict[int, Any] = {}
-    waiting = collections.deque(enumerate(tasks))
-    bar = tqdm(total=len(tasks), desc="evaluating", leave=False, disable=None)
-    with bar, contextlib.closing(driver):
-        while len(results) < len(tasks):
-            while waiting and driver.open_tasks < max_open_tasks:
-                serial, task = waiting.popleft()
-                driver.admit(serial, lambda ctx, task=task: system.evaluate(ctx, task))  # type: ignore[misc]
-            results |= driver.tick(pause=pause).results
-            pause()
-            bar.update(len(results) - bar.n)
+    jobs = {serial: scoring(system, task) for serial, task in enumerate(tasks)}
+    results = dict(play_each(jobs, driver, max_open_tasks, pause))
+    scored = [results[serial] for serial in sorted(results) if is_scored(results[serial])]
+    return {"n": len(scored), "skipped": len(tasks) - len(scored), **averaged(system, scored)}
 
+
+def play_each(
+    jobs: Mapping[int, Main],
+    driver: Driver,
+    max_open_tasks: int,
+    pause: Pause = no_pause,
+    label: str | None = "evaluating",
+) -> Iterator[tuple[int, Any]]:
+    """As each job ends: its serial number, and its result or the error that ended it."""
+    waiting, left = collections.deque(jobs.items()), len(jobs)
+    bar = tqdm(total=left, desc=label, leave=False, disable=None if label else True)
+    with bar, contextlib.closing(driver):
+        while left:
+            while waiting and driver.open_tasks < max_open_tasks:
+                driver.admit(*waiting.popleft())
+            results = driver.tick(pause=pause).results
+            yield from results.items()
+            pause()
+            left -= len(results)
+            bar.update(len(results))
+
+
+def scoring(system: System, task: Task) -> Main:
+    return functools.partial(_score, system, task)
+
+
+def is_scored(result: Any) -> bool:
+    return isinstance(result, Mapping) and bool(_numbers(result))
+
+
+def averaged(system: System, results: Iterable[Mapping[str, Any]]) -> dict[str, float]:
     scores: dict[str, list[float]] = collections.defaultdict(list)
-    scored = 0
-    for serial in sorted(results):
-        result = {} if isinstance(results[serial], Exception) else results[serial]
-        numbers = {name: value for name, value in result.items() if value is not None}
-        scored += bool(numbers)
-        for name, value in numbers.items():
+    for result in results:
+        for name, value in _numbers(result).items():
             scores[name].append(value)
-    means = {name: statistics.fmean(scores[name]) for name in sorted(scores)}
-    return {"n": scored, "skipped": len(tasks) - scored, **system.summarize(means)}
+    return system.summarize({name: statistics.fmean(scores[name]) for name in sorted(scores)})
+
+
+async def _score(system: System, task: Task, ctx: Context) -> dict[str, float | str | None]:
+    scores = await system.evaluate(ctx, task)
+    plain = (str, type(None), bool, int, float, np.number, np.bool)
+    require(
+        isinstance(scores, Mapping) and all(isinstance(v, plain) for v in scores.values()),
+        f"evaluate must return a dict of numbers, texts and None, not {scores!r:.100}",
+    )
+    return {k: v if v is None or isinstance(v, str) else float(v) for k, v in scores.items()}
+
+
+def _numbers(result: Mapping[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in result.items() if isinstance(value, float)}

@@ -9,7 +9,7 @@ from typing import Any
 from marsjax.records import Sample
 from marsjax.rollout.chat import Chat
 from marsjax.rollout.groups import Group
-from marsjax.rollout.turns import conversation, to_sample, turn_id
+from marsjax.rollout.turns import conversation, to_sample, turn_record
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,18 +20,16 @@ class Finished:
     """Empty if the group trains nothing."""
 
     @classmethod
-    def of(cls, group: Group, chat: Chat, trained: bool) -> "Finished":
+    def of(cls, group: Group, question: str, chat: Chat, trained: bool) -> "Finished":
         members = list(zip(group.turns, group.rewards, group.advantages, strict=True))
         prompts = list(dict.fromkeys(turn._request.prompt for turn in group.turns))
         replies = [
             {
-                "id": turn_id(turn),
-                "parent": turn._parent and turn_id(turn._parent),
+                **turn_record(turn),
                 "prompt": prompts.index(turn._request.prompt),
-                "thinking": turn.thinking,
-                "text": turn.text,
-                "tokens": len(turn.tokens),
-                "truncated": turn.truncated,
+                "earlier": [
+                    {"role": each.role, **turn_record(each)} for each in conversation(turn)[:-1]
+                ],
                 "unparsed": bool(unparsed),
                 "reward": reward,
                 "advantage": advantage,
@@ -42,6 +40,7 @@ class Finished:
         record = {
             "task": group.turns[0]._request.key[0],
             "role": group.role,
+            "question": question,
             "prompts": [chat.decode(prompt) for prompt in prompts],
             "replies": replies,
         }

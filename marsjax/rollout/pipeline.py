@@ -189,7 +189,9 @@ class Pipeline:
         if abandoned := sum(isinstance(result, Exception) for result in output.results.values()):
             self._counts["abandoned_tasks"] += abandoned
         for group in output.groups:
-            finished = Finished.of(group, self._stage.chat, not roles or group.role in roles)
+            question = self._task_at(group.turns[0]._request.key[0]).question
+            trained = not roles or group.role in roles
+            finished = Finished.of(group, question, self._stage.chat, trained)
             self._queue.append(finished)
             if finished.samples:
                 self._fruitful.add(finished.record["task"])

@@ -10,6 +10,7 @@ from marsjax.records import Task
 from marsjax.rollout.context import Context, Grader
 from marsjax.rollout.turns import Role
 from marsjax.tools.math_grader import grade_math
+from marsjax.tools.maths.replies import final_answers
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,10 +33,17 @@ class System(Options, abc.ABC):
     async def answer(self, ctx: Context, question: str) -> str:
         """Answers one question, with no reference. An empty string is no answer."""
 
-    async def evaluate(self, ctx: Context, task: Task) -> dict[str, float | None]:
-        """One task's scores. Each name is averaged over the tasks that give it a number."""
+    async def evaluate(self, ctx: Context, task: Task) -> dict[str, float | str | None]:
+        """One task's scores. Each name is averaged over the tasks that give it a number.
+
+        The text under `answer`, or `answer/<role>`, is what the matching `accuracy` scored.
+        """
         answer = await self.answer(ctx, task.question)
-        return {"accuracy": await ctx.grade(self.grader, answer, task)}
+        return {"accuracy": await ctx.grade(self.grader, answer, task), "answer": answer}
+
+    def final_answer(self, text: str) -> str:
+        """The part of an answer that counts in a majority vote. An empty string abstains."""
+        return next(iter(final_answers(text)), "") if self.grader is grade_math else text.strip()
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         """An evaluation's row, from the means of `evaluate`'s scores."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -65,6 +66,18 @@ def conversation(turn: Turn) -> list[Turn]:
 
 def turn_id(turn: Turn) -> str:
     return "/".join(map(str, (*turn._request.key, turn._member)))
+
+
+def turn_record(turn: Turn) -> dict[str, Any]:
+    """What logs and transcripts hold of every turn."""
+    return {
+        "id": turn_id(turn),
+        "parent": turn._parent and turn_id(turn._parent),
+        "thinking": turn.thinking,
+        "text": turn.text,
+        "tokens": len(turn.tokens),
+        "truncated": turn.truncated,
+    }
 
 
 def to_sample(turn: Turn, reward: float, advantage: float) -> Sample:

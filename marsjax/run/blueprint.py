@@ -3,22 +3,26 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from marsjax import mesh as meshes
 from marsjax.errors import require
 from marsjax.kernels.logprobs import choose_kernel
-from marsjax.kernels.paged_attention import choose_paged_kernel
+from marsjax.kernels.paged_attention import PagedKernel, choose_paged_kernel
 from marsjax.kernels.tree_attention import choose_tree_kernel
 from marsjax.learner import programs as learner_programs
+from marsjax.models.config import ModelConfig
 from marsjax.models.decoder import weight_shapes
+from marsjax.models.lora import LoraConfig, trainable
 from marsjax.models.source import Outline
 from marsjax.run import memory
-from marsjax.run.config import TrainConfig
+from marsjax.run.config import PolicyConfig, SystemConfig, TrainConfig
 from marsjax.sampler import programs as sampler_programs
-from marsjax.sampler.config import plan_shapes
+from marsjax.sampler.config import Shapes, plan_shapes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,35 +36,28 @@ class Blueprint:
     def of(
         cls, config: TrainConfig, outline: Outline, devices: Sequence[jax.Device]
     ) -> "Blueprint":
-        model, learning, sampling = outline.config, config.learner, config.sampler
-        limit = memory.device_memory(devices) or math.inf
-        least = 16 * sum(map(math.prod, weight_shapes(model).values())) / len(devices)
+        model, learning = config.lora.adapt(outline.config), config.learner
+        limit = memory.device_memory(devices)
+        least = 16 * sum(map(math.prod, trainable(weight_shapes(model)).values())) / len(devices)
         require(
             least < limit,
             f"weights, optimiser state and gradient take at least {least / 2**30:.0f} GiB on each "
-            f"of {len(devices)} devices, which have {limit / 2**30:.0f}; use more devices or a "
-            "smaller model",
-        )
-        shape = meshes.parse_mesh(config.run.mesh, len(devices), model.axis_sizes)
-        mesh = meshes.make_mesh(shape, devices)
-        default = "float32" if meshes.platform(mesh) == "cpu" else "bfloat16"
-        dtype = jnp.dtype(default if config.run.dtype == "auto" else config.run.dtype)
-        require(
-            config.longest <= model.max_positions,
-            f"a role's max_prompt_tokens and max_tokens come to {config.longest}, "
-            f"and the model has {model.max_positions} positions",
+            f"of {len(devices)} devices, which have {limit / 2**30:.0f}; use more devices, a "
+            "smaller model or --lora_rank",
         )
         replays = learning.replay_routing and model.experts > 0
         require(not replays or model.experts < 256, "over 255 experts need --noreplay_routing")
-
+        mesh, dtype = _mesh_and_dtype(config.run, model, devices)
         resident = memory.Resident.of(model, mesh, dtype, bool(config.objective.kl_weight))
-        _require_room(resident, limit, config.longest)
-        page = sampling.page_size, model.kv_heads // shape["tensor"], model.head_dim
-        table = sampling.slots, -(-config.longest // sampling.page_size)
-        paged = choose_paged_kernel(sampling.paged_backend, mesh, page, table, dtype)
-        affordable = memory.affordable_tokens(resident, model, mesh, sampling, paged.backend)
-        shapes = plan_shapes(sampling, meshes.batch_shards(mesh), config.longest, affordable)
+        held = resident.state + resident.gradient + resident.frozen
+        require(
+            held < limit,
+            f"weights, optimiser state and gradient take {held / 2**30:.1f} GiB on each device, "
+            f"which has {limit / 2**30:.1f}; move devices from --mesh's data axis to its "
+            f"{'tensor' if resident.frozen else 'fsdp'} axis",
+        )
         common = model, mesh, dtype, outline.vocab_size
+        shapes, paged = _sampling(config, model, mesh, dtype, resident, limit)
         learner = learner_programs.Setup(
             *common,
             choose_kernel(learning.loss_backend, mesh, model.hidden_size, dtype),
@@ -85,17 +82,50 @@ class Blueprint:
         )
 
 
-def _require_room(resident: memory.Resident, limit: float, longest: int) -> None:
-    learning = resident.state + resident.gradient
-    require(
-        learning < limit,
-        f"weights, optimiser state and gradient take {learning / 2**30:.1f} GiB on each device, "
-        f"which has {limit / 2**30:.1f}; move devices from --mesh's data axis to its fsdp axis",
+def sampler_alone(
+    config: SystemConfig, outline: Outline, lora: LoraConfig, devices: Sequence[jax.Device]
+) -> sampler_programs.Setup:
+    """With no learner beside it, so that the cache has that memory too."""
+    model, limit = lora.adapt(outline.config), memory.device_memory(devices)
+    mesh, dtype = _mesh_and_dtype(config.run, model, devices)
+    resident = memory.Resident.of(model, mesh, dtype, reference=False)._replace(state=0)
+    shapes, paged = _sampling(config, model, mesh, dtype, resident, limit)
+    return sampler_programs.Setup(
+        model, mesh, dtype, outline.vocab_size, shapes, outline.end_tokens, paged
     )
-    sampling = resident.state + resident.sampler_weights + longest * resident.cache_token
+
+
+def _mesh_and_dtype(
+    config: PolicyConfig, model: ModelConfig, devices: Sequence[jax.Device]
+) -> tuple[Mesh, Any]:
+    mesh = meshes.make_mesh(meshes.parse_mesh(config.mesh, len(devices), model.axis_sizes), devices)
+    default = "float32" if meshes.platform(mesh) == "cpu" else "bfloat16"
+    return mesh, jnp.dtype(default if config.dtype == "auto" else config.dtype)
+
+
+def _sampling(
+    config: SystemConfig,
+    model: ModelConfig,
+    mesh: Mesh,
+    dtype: Any,
+    resident: memory.Resident,
+    limit: float,
+) -> tuple[Shapes, PagedKernel]:
+    sampling, longest = config.sampler, config.longest
     require(
-        sampling < limit,
-        f"the learner's state, the sampler's weights and one sequence's cache take "
-        f"{sampling / 2**30:.1f} GiB on each device, which has {limit / 2**30:.1f}; raise --mesh's "
+        longest <= model.max_positions,
+        f"a role's max_prompt_tokens and max_tokens come to {longest}, "
+        f"and the model has {model.max_positions} positions",
+    )
+    held = resident.state + resident.sampler_weights + longest * resident.cache_token
+    require(
+        held < limit,
+        f"any learner's state, the sampler's weights and one sequence's cache take "
+        f"{held / 2**30:.1f} GiB on each device, which has {limit / 2**30:.1f}; raise --mesh's "
         "tensor or expert axis, use more devices, or shorten the roles' limits",
     )
+    page = sampling.page_size, model.kv_heads // mesh.shape["tensor"], model.head_dim
+    table = sampling.slots, sampling.pages_for(longest)
+    paged = choose_paged_kernel(sampling.paged_backend, mesh, page, table, dtype)
+    tokens = memory.affordable_tokens(resident, model, mesh, sampling, paged.backend, limit)
+    return plan_shapes(sampling, meshes.batch_shards(mesh), longest, tokens), paged

@@ -136,13 +136,22 @@ class Checkpoints:
             items = ocp.args.StandardRestore(like._asdict())
             return TrainState(**ocp.StandardCheckpointHandler().restore(path, args=items))
 
+    def read_array(
+        self, step: int, name: str, checksum: int, like: jax.ShapeDtypeStruct
+    ) -> jax.Array:
+        """One array of the state, in the sharding and dtype of `like`."""
+        path, stored = self._open_array(step, name)
+        with _reading(path):
+            array = jax.make_array_from_callback(
+                like.shape, like.sharding, lambda index: stored[index].read().result()
+            )
+        if int(_sum_bits({"": array})[""]) != checksum:
+            raise Damaged(f"{path} is damaged ({name} is not as it was saved)")
+        return array.astype(like.dtype)
+
     def read_blocks(self, step: int, name: str, checksum: int, rows: int) -> Iterator[np.ndarray]:
         """One array of the state on the host, `rows` of its first axis at a time."""
-        path, total = self.path / str(step) / "state", 0
-        base = str(path) if storage.is_remote(path) else {"driver": "file", "path": f"{path}/"}
-        kvstore = {"driver": "ocdbt", "base": base, "path": name.replace("/", ".")}
-        with _reading(path):
-            array = tensorstore.open({"driver": "zarr", "kvstore": kvstore}, read=True).result()
+        (path, array), total = self._open_array(step, name), 0
         for start in range(0, array.shape[0], rows):
             with _reading(path):
                 block = array[start : min(start + rows, array.shape[0])].read().result()
@@ -161,6 +170,14 @@ class Checkpoints:
         if not (self.path / str(step) / "state").exists():
             with storage.writing(self.path):
                 (self.path / str(step)).rmtree()
+
+    def _open_array(self, step: int, name: str) -> tuple[epath.Path, Any]:
+        path = self.path / str(step) / "state"
+        base = str(path) if storage.is_remote(path) else {"driver": "file", "path": f"{path}/"}
+        kvstore = {"driver": "ocdbt", "base": base, "path": name.replace("/", ".")}
+        with _reading(path):
+            opening = tensorstore.open({"driver": "zarr", "kvstore": kvstore}, read=True)
+            return path, opening.result()
 
     def _file(self, place: Place) -> epath.Path:
         return self.path / str(place.step) / f"host-{place.moment}.zip"

@@ -9,7 +9,7 @@ import numpy as np
 from marsjax import mesh as meshes
 from marsjax.learner import programs as learner
 from marsjax.learner.packing import empty_batch
-from marsjax.models.decoder import abstract_weights
+from marsjax.models.lora import trainable
 from marsjax.run.blueprint import Blueprint
 from marsjax.sampler import commands
 from marsjax.sampler import programs as sampler
@@ -31,7 +31,8 @@ def trace_programs(blueprint: Blueprint, mini_batches: int) -> dict[str, jax.sta
     def scalar(dtype: Any) -> Any:
         return jax.ShapeDtypeStruct((), dtype, sharding=meshes.replicated(mesh))
 
-    master = abstract_weights(model, mesh, meshes.LEARNER_LAYOUT)
+    held: Any = learning.weights
+    master = trainable(held)
     weights = sampling.weights
     state = learner.TrainState(master, master, master, scalar(jnp.int32))
     cache = sampler.abstract_cache(sampling)
@@ -48,7 +49,7 @@ def trace_programs(blueprint: Blueprint, mini_batches: int) -> dict[str, jax.sta
     scored = batch._replace(targets=batch.targets._replace(**scores))
 
     programs = {
-        "gradient": learner.add_gradient.trace(learning, master, master, by_rows(scored)),
+        "gradient": learner.add_gradient.trace(learning, held, master, by_rows(scored)),
         "step": learner.take_step.trace(learning, state, master, scalar(jnp.float32)),
         "refresh": sampler.sampling_weights.trace(sampling, master),
         "prefill": sampler.prefill.trace(sampling, weights, cache, by_rows(prefill)),
@@ -58,5 +59,5 @@ def trace_programs(blueprint: Blueprint, mini_batches: int) -> dict[str, jax.sta
         ),
     }
     if scores:
-        programs["score"] = learner.score.trace(learning, master, by_rows(batch))
+        programs["score"] = learner.score.trace(learning, held, by_rows(batch))
     return programs

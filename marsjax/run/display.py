@@ -47,3 +47,26 @@ def evaluation_line(row: Mapping[str, Any]) -> str:
     scores = [f"{k} {v:.3f}" for k, v in row.items() if k.startswith(("accuracy", "truncated"))]
     skipped = f" ({row['skipped']} more skipped)" if row["skipped"] else ""
     return " | ".join([f"evaluation at step {row['step']}, {row['n']} tasks{skipped}", *scores])
+
+
+def score_table(name: str, samples: int, result: Mapping[str, Any]) -> str:
+    skipped = f" ({result['skipped']} more skipped)" if result["skipped"] else ""
+    lines = [f"\n{name}: {result['n']} tasks x {samples}{skipped}, with 95% intervals"]
+    if not result["n"]:
+        return lines[0]
+    columns = {"avg": f"avg@{samples}", "pass": f"pass@{samples}", "majority": f"maj@{samples}"}
+    lines.append(f"  {'':12}{''.join(f'{title:22}' for title in columns.values())}tokens a sample")
+    for who, row in result["answerers"].items():
+        cells = "".join(f"{_share(row[key]) if key in row else '-':22}" for key in columns)
+        lines.append(f"  {who:12}{cells}{row['tokens']:,.0f}")
+    for who, row in result["answerers"].items():
+        if (vote := row.get("equal_cost", {"voters": 1}))["voters"] > 1:
+            score = _share(vote) if "mean" in vote else f"needs --samples={vote['voters']}"
+            lines.append(f"  at the system's cost, a vote of {vote['voters']} x {who}: {score}")
+    rest = [f"{key} {value:.3g}" for key, value in result["means"].items() if key != "accuracy"]
+    rest += [f"tokens/{role} {count:,.0f}" for role, count in result["tokens"].items()]
+    return "\n".join([*lines, *(f"  {', '.join(rest[n : n + 4])}" for n in range(0, len(rest), 4))])
+
+
+def _share(estimate: Mapping[str, float]) -> str:
+    return f"{estimate['mean']:.3f} ({estimate['low']:.3f}-{estimate['high']:.3f})"

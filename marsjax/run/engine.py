@@ -6,10 +6,9 @@ from typing import Any
 import jax
 from etils import epath
 
-from marsjax import mesh as meshes
 from marsjax.learner.device import LearnerDevice
 from marsjax.learner.learner import Learner
-from marsjax.models.decoder import weight_shardings
+from marsjax.models.lora import fresh_adapters
 from marsjax.models.source import Model
 from marsjax.records import Sample
 from marsjax.rollout.driver import Pause, no_pause
@@ -32,13 +31,14 @@ class Engine:
     ) -> None:
         self.checkpoints = Checkpoints(folder / "checkpoints", config.checkpoints)
         self._hosts = hosts
-        shardings = weight_shardings(model.config, blueprint.learner.mesh, meshes.LEARNER_LAYOUT)
-        self.learning = LearnerDevice(blueprint.learner, model.files.load(shardings))
+        like = blueprint.learner.weights
+        weights = model.files.load(like) | fresh_adapters(like, config.run.seed)
+        self.learning = LearnerDevice(blueprint.learner, weights)
         checksums_of(self.learning.state)  # compiled now, so that the first save need not wait
         self.sampling = SamplerDevice(blueprint.sampler)
         self._learner = Learner(self.learning, config.learner, blueprint.row_lengths)
         # These are all the calls that touch a device.
-        hosts.mirror(self.sampling, "prefill", "copy_pages", "decode")
+        hosts.mirror(self.sampling, *SamplerDevice.COMMANDS)
         hosts.mirror(self.learning, "score", "add_gradient", "take_step")
         hosts.mirror(self, "refresh_sampler", "free_sampler", "save_state", "restore_state")
 
@@ -47,7 +47,7 @@ class Engine:
 
     def refresh_sampler(self) -> None:
         """Gives the sampler the learner's present weights, and an empty cache."""
-        self.sampling.load(self.learning.state.weights)
+        self.sampling.load(self.learning.weights)
 
     def free_sampler(self) -> None:
         self.sampling.unload()

@@ -76,9 +76,10 @@ def learner_work(blueprint: Blueprint, groups: Sequence[Lengths]) -> LearnerWork
     # Splash forms the scores again in each of its two backward kernels: 9 products, not 6.
     attention_passes = (4.5 if setup.attention.backend != "xla" else 3.5) + setup.remat
     executed, useful = attention_passes * per_pair * pairs, 3 * per_pair * useful_pairs
+    passes = 2 if setup.model.lora_rank else 3  # a frozen matrix needs no gradient
     return LearnerWork(
-        executed_flops=(3 + setup.remat) * per_token * tokens + executed + 4 * loss,
-        useful_flops=3 * per_token * useful_tokens + useful + 3 * loss,
+        executed_flops=(passes + setup.remat) * per_token * tokens + executed + 4 * loss,
+        useful_flops=passes * (per_token * useful_tokens + loss) + useful,
         executed_attention=executed,
         useful_attention=useful,
     )

@@ -5,6 +5,7 @@ import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,14 +13,16 @@ from tqdm import tqdm
 
 from marsjax import storage
 from marsjax.errors import require
+from marsjax.models.decoder import weight_shapes
+from marsjax.models.lora import merged
 from marsjax.models.names import hub_names
 from marsjax.models.source import Model
 from marsjax.models.writing import Tensor, copy_settings, hub_tensors, write_shards
 from marsjax.options import Options, option
-from marsjax.run.checkpoints import Checksums, quieten_orbax
+from marsjax.run.checkpoints import quieten_orbax
 from marsjax.run.flags import Flags
 from marsjax.run.folder import folder_path
-from marsjax.run.saved import SavedRun
+from marsjax.run.saved import SavedRun, lora_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +58,7 @@ def main(arguments: Sequence[str]) -> None:
             output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=None if remote else output.parent) as at:
             (draft := Path(at) / "model").mkdir()
-            tensors = _tensors(run, step, host["checksums"], model, config)
+            tensors = _tensors(run, step, host, model, config)
             write_shards(draft, tensors, config.shard_gib * 2**30)
             copy_settings(model.folder, model.small_files(), draft, config.dtype)
             if remote:
@@ -66,15 +69,27 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _tensors(
-    run: SavedRun, step: int, checksums: Checksums, model: Model, config: ExportConfig
+    run: SavedRun, step: int, host: dict[str, Any], model: Model, config: ExportConfig
 ) -> Iterator[Tensor]:
+    shapes, scale = weight_shapes(model.config), lora_of(host).adapt(model.config).lora_scale
+
+    def blocks_of(name: str, rows: int) -> Iterator[np.ndarray]:
+        """From the checkpoint if it trained, and otherwise from the source, with any adapter."""
+        if saved := host["checksums"].get(f"weights/{name}"):
+            return run.checkpoints.read_blocks(step, f"weights/{name}", saved["sum"], rows)
+        layers, *rest = shapes[name]
+        cuts = (slice(at, min(at + rows, layers)) for at in range(0, layers, rows))
+        base = (model.files.read(name, (cut, *(slice(size) for size in rest))) for cut in cuts)
+        if not name.endswith(".weight"):
+            return base
+        a, b = (blocks_of(name.removesuffix("weight") + f"lora_{x}", rows) for x in "ab")
+        return (merged(*parts, scale) for parts in zip(base, a, b, strict=True))
+
     names = hub_names(model.config).items()
     for name, stored in tqdm(names, "exporting", leave=False, disable=None):
-        saved = checksums[f"weights/{name}"]
-        rows, *rest = saved["shape"]
+        rows, *rest = shapes[name]
         if stored.names.ndim:
             rows = max(1, int(config.shard_gib * 2**30 / (4 * math.prod(rest))))
-        blocks = run.checkpoints.read_blocks(step, f"weights/{name}", saved["sum"], rows)
-        for number, block in enumerate(blocks):
+        for number, block in enumerate(blocks_of(name, rows)):
             rounded = np.asarray(block, jnp.dtype(config.dtype))
             yield from hub_tensors(stored, rounded, number * rows)

@@ -27,29 +27,45 @@ class Flags:
         arguments: Sequence[str],
         parts: Mapping[str, type],
         defaults: Mapping[str, str] | None = None,
+        inherited: Sequence[str] = (),
+        rest: str = "",
     ) -> None:
+        """`inherited` come first, and may be unknown. `rest` is the flag that takes bare words."""
         self._parts = parts
         self._values = flags.FlagValues()
         for part, owner in parts.items():
             self._define(part, owner, prefix="")
         for name, text in (defaults or {}).items():
-            require(name in self._values, f"flag_defaults names the unknown flag {name!r}")
-            self._values.set_default(name, text)
+            if name in self._values:
+                self._values.set_default(name, text)
+            else:  # only training has every flag
+                require("learner" not in parts, f"flag_defaults names the unknown flag {name!r}")
         arguments = list(flagfiles.expand(arguments))
         self.wants_help = bool({"-h", "--help", "--helpfull"} & set(arguments))
-        if not self.wants_help:
-            _parse(self._values, arguments, known_only=False)
+        if self.wants_help:
+            return
+        _parse(self._values, inherited, known_only=True)
+        if words := _parse(self._values, arguments, known_only=False):
+            require(
+                rest and not self._values[rest].present,
+                f"unexpected argument {words[0]!r}; flags are written --name=value",
+            )
+            self._values[rest].value = " ".join(words)
 
     @classmethod
-    def with_system(cls, arguments: Sequence[str], config: type, default: str) -> "Flags":
+    def with_system(
+        cls,
+        arguments: Sequence[str],
+        config: type,
+        default: str,
+        inherited: Sequence[str] = (),
+        rest: str = "",
+    ) -> "Flags":
         """For the parts of `config`, where `--system` decides which flags its `system` part has."""
-        arguments, chooser = list(flagfiles.expand(arguments)), flags.FlagValues()
-        flags.DEFINE_string("system", default, "", flag_values=chooser)
-        _parse(chooser, arguments, known_only=True)
-        system = imports.find_system(chooser.system)
-        return cls(
-            arguments, typing.get_type_hints(config) | {"system": system}, system.flag_defaults
-        )
+        arguments = list(flagfiles.expand(arguments))
+        system = imports.find_system(peek([*inherited, *arguments], "system", default))
+        parts = typing.get_type_hints(config) | {"system": system}
+        return cls(arguments, parts, system.flag_defaults, inherited, rest)
 
     def build(self) -> dict[str, Any]:
         return {part: self._build(owner, "") for part, owner in self._parts.items()}
@@ -105,6 +121,14 @@ class Flags:
             )
         except OptionError as error:
             raise MarsjaxError(f"--{prefix}{error.name} {error.problem}") from error
+
+
+def peek(arguments: Sequence[str], name: str, default: str = "") -> str:
+    """One flag's value, before the others are known."""
+    values = flags.FlagValues()
+    flags.DEFINE_string(name, default, "", flag_values=values)
+    _parse(values, arguments, known_only=True)
+    return str(values[name].value)
 
 
 def _fields(owner: Any) -> list[tuple[dataclasses.Field[Any], Any, Any]]:
@@ -165,14 +189,13 @@ def _text(value: Any) -> str:
     return json.dumps(value) if isinstance(value, tuple | bool) else str(value)
 
 
-def _parse(values: flags.FlagValues, arguments: list[str], known_only: bool) -> None:
+def _parse(values: flags.FlagValues, arguments: Sequence[str], known_only: bool) -> list[str]:
+    """Gives what is left over."""
     try:
-        _, *left = values(["marsjax", *arguments], known_only=known_only)
+        return values(["marsjax", *arguments], known_only=known_only)[1:]
     except flags.UnrecognizedFlagError as error:
         close = difflib.get_close_matches(error.flagname, list(values), n=1)
         hint = f"did you mean --{close[0]}?" if close else "--help lists them"
         raise MarsjaxError(f"unknown flag --{error.flagname}; {hint}") from error
     except flags.Error as error:
         raise MarsjaxError(str(error)) from error
-    if left and not known_only:
-        raise MarsjaxError(f"unexpected argument {left[0]!r}; flags are written --name=value")

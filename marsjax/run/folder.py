@@ -10,8 +10,9 @@ from typing import Any
 from etils import epath
 
 from marsjax import storage
-from marsjax.errors import MarsjaxError, first_line, require
+from marsjax.errors import require
 from marsjax.run.claim import Claim
+from marsjax.storage import read_rows
 
 FORMAT_VERSION = 1
 _MANIFEST = "run.json"
@@ -25,12 +26,25 @@ def folder_path(path: str) -> epath.Path:
     )
 
 
-def require_format(path: epath.Path, manifest: Mapping[str, Any]) -> None:
+def require_format(
+    path: epath.Path, manifest: Mapping[str, Any], version: int = FORMAT_VERSION
+) -> None:
     require(
-        manifest.get("format_version") == FORMAT_VERSION,
+        manifest.get("format_version") == version,
         f"{path} has format {manifest.get('format_version')}, "
-        f"and this marsjax reads format {FORMAT_VERSION}; upgrade it",
+        f"and this marsjax reads format {version}; upgrade it",
     )
+
+
+def existing_run(run_dir: str) -> epath.Path:
+    """For reading. It takes no claim, so the run may still be going."""
+    path = folder_path(run_dir)
+    require(
+        path.is_dir() and (path / _MANIFEST).exists(),
+        f"{run_dir} is no run folder: it has no {_MANIFEST}",
+    )
+    require_format(path, next(iter(read_rows(path / _MANIFEST)), {}))
+    return path
 
 
 class RunFolder:
@@ -41,7 +55,7 @@ class RunFolder:
         self._may_change = may_change
         self._claim = Claim(self.path)
         try:
-            self._logs = {name: self._read(name) for name in _LOGS}
+            self._logs = {name: read_rows(self.path / name) for name in _LOGS}
             self._check()
         except BaseException:
             self.close()
@@ -62,7 +76,7 @@ class RunFolder:
         )
 
     def _check(self) -> None:
-        if not (saved := self._read(_MANIFEST)):
+        if not (saved := read_rows(self.path / _MANIFEST)):
             ours = (*_LOGS, "flags.txt", "checkpoints", "rollouts")
             require(
                 not any((self.path / name).exists() for name in ours),
@@ -117,13 +131,6 @@ class RunFolder:
 
     def write_rollouts(self, step: int, records: Iterable[Mapping[str, Any]]) -> None:
         self._write_rows(f"rollouts/step_{step:06d}.jsonl", records)
-
-    def _read(self, name: str) -> list[dict[str, Any]]:
-        path = self.path / name
-        try:
-            return list(map(json.loads, path.read_bytes().splitlines())) if path.exists() else []
-        except (OSError, ValueError) as error:
-            raise MarsjaxError(f"cannot read {path}: {first_line(error)}") from error
 
     def _write_rows(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         self._write(name, "".join(json.dumps(row) + "\n" for row in rows))

@@ -137,6 +137,6 @@ def _require_same_shapes(checksums: Checksums, ours: Mapping[str, list[int]]) ->
     for name in theirs | dict(ours):
         require(
             theirs.get(name) == ours.get(name),
-            f"the checkpoint's weights do not fit this --model: {name} is "
+            f"the checkpoint's weights do not fit this --model and --lora_rank: {name} is "
             f"{theirs.get(name, 'absent')} there, and {ours.get(name, 'absent')} here",
         )

@@ -1,6 +1,5 @@
 """What each device holds between programs, and how much cache fits beside that."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,8 +8,10 @@ import jax
 from jax.sharding import Mesh
 
 from marsjax import mesh as meshes
+from marsjax.learner.programs import held_weights
 from marsjax.models.config import ModelConfig
 from marsjax.models.decoder import abstract_weights
+from marsjax.models.lora import trainable
 from marsjax.run.chips import TPUS
 from marsjax.sampler.config import SamplerConfig
 
@@ -23,38 +24,47 @@ class Resident(NamedTuple):
     """Bytes on each device."""
 
     state: int
-    """Float32 weights, Adam's two moments, and any reference for the KL term."""
+    """The float32 weights that train, Adam's two moments, and any reference for the KL term."""
     gradient: int
     sampler_weights: int
     cache_token: int
+    frozen: int
+    """A base under adapters. It is among the sampler's weights, and stays during an update."""
 
     @classmethod
     def of(cls, model: ModelConfig, mesh: Mesh, dtype: Any, reference: bool) -> "Resident":
-        size = functools.partial(_bytes, model, mesh)
-        master, copy = size(meshes.LEARNER_LAYOUT), size(meshes.LEARNER_LAYOUT, dtype)
+        held = held_weights(model, mesh, dtype)
+        master = _bytes(trainable(held))
+        copy = _bytes(trainable(abstract_weights(model, mesh, meshes.LEARNER_LAYOUT, dtype)))
         heads = 2 * model.kv_heads // mesh.shape["tensor"]
         width = model.head_dim + -model.head_dim % _lanes(mesh)
         return cls(
             state=3 * master + reference * copy,
             gradient=master,
-            sampler_weights=size(meshes.SAMPLER_LAYOUT, dtype),
+            sampler_weights=_bytes(abstract_weights(model, mesh, meshes.SAMPLER_LAYOUT, dtype)),
             cache_token=model.layers * heads * width * dtype.itemsize,
+            frozen=_bytes(held) - master,
         )
 
 
-def device_memory(devices: Sequence[jax.Device]) -> int | None:
-    """Of each. None on a CPU, where the user's other programs share it."""
+def device_memory(devices: Sequence[jax.Device]) -> float:
+    """Of each. Infinite on a CPU, where the user's other programs share it."""
     if tpu := TPUS.get(devices[0].device_kind):
         return tpu.memory
     local = next(device for device in devices if device.process_index == jax.process_index())
-    return (local.memory_stats() or {}).get("bytes_limit")
+    return (local.memory_stats() or {}).get("bytes_limit", math.inf)
 
 
 def affordable_tokens(
-    resident: Resident, model: ModelConfig, mesh: Mesh, sampler: SamplerConfig, paged_backend: str
+    resident: Resident,
+    model: ModelConfig,
+    mesh: Mesh,
+    sampler: SamplerConfig,
+    paged_backend: str,
+    memory: float,
 ) -> int:
     """For each replica's cache. The room kept for temporaries is a bound that `plan` checks."""
-    if (memory := device_memory(list(mesh.devices.flat))) is None:
+    if memory == math.inf:
         return _CPU_CACHE_BYTES // resident.cache_token
     routed = model.experts_per_token * mesh.shape["expert"] * model.hidden_size
     widest = max(routed, model.mlp_size, model.heads * model.head_dim)
@@ -70,9 +80,10 @@ def affordable_tokens(
     return max(0, int(left)) // (copies * resident.cache_token)
 
 
-def _bytes(model: ModelConfig, mesh: Mesh, *how: Any) -> int:
-    weights = abstract_weights(model, mesh, *how).values()
-    return sum(math.prod(w.sharding.shard_shape(w.shape)) * w.dtype.itemsize for w in weights)
+def _bytes(weights: dict[str, jax.ShapeDtypeStruct]) -> int:
+    return sum(
+        math.prod(w.sharding.shard_shape(w.shape)) * w.dtype.itemsize for w in weights.values()
+    )
 
 
 def _misaligned_bytes(model: ModelConfig, mesh: Mesh) -> int:

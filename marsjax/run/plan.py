@@ -103,8 +103,8 @@ def _measure(name: str, job: concurrent.futures.Future[Any], blueprint: Blueprin
     beside = {
         "gradient": held.state - held.gradient,
         "score": held.state,
-        "step": held.state - 3 * held.gradient,
-        "refresh": held.state - held.gradient,
+        "step": held.state - 3 * held.gradient + held.frozen,
+        "refresh": held.state - held.gradient + held.frozen,
         "copy": held.state + held.sampler_weights,
     }.get(name, held.state)
     if name == "prefill":  # it needs no output matrix, and is not handed what it does not use

@@ -1,27 +1,27 @@
 """A run folder, opened for reading. It takes no claim, so the run may still be going."""
 
-import json
+import re
 from typing import Any
 
-from marsjax.data.text import read_text
 from marsjax.errors import MarsjaxError, require
+from marsjax.models.lora import LoraConfig
 from marsjax.models.source import Model, open_model
 from marsjax.run import display
 from marsjax.run.checkpoints import CheckpointConfig, Checkpoints, Damaged
-from marsjax.run.folder import folder_path, require_format
+from marsjax.run.folder import existing_run
 
 
 class SavedRun:
     def __init__(self, run_dir: str) -> None:
-        self.path = folder_path(run_dir)
-        require(
-            (self.path / "run.json").exists(), f"{run_dir} is no run folder: it has no run.json"
-        )
+        self.path = existing_run(run_dir)
         try:
-            require_format(self.path, dict(json.loads(read_text(self.path / "run.json"))))
-        except (ValueError, TypeError) as error:
-            raise MarsjaxError(f"cannot read {self.path / 'run.json'}: {error}") from error
-        self.arguments = [line for line in read_text(self.path / "flags.txt").split("\n") if line]
+            text = (self.path / "flags.txt").read_bytes().decode(errors="surrogateescape")
+        except OSError as error:
+            raise MarsjaxError(
+                f"cannot read {self.path / 'flags.txt'}: {error.strerror}"
+            ) from error
+        # A value may have several lines, as an instruction does.
+        self.arguments = re.split(r"\r?\n(?=--\w+=)", text.strip("\r\n"))
         self.checkpoints = Checkpoints(self.path / "checkpoints", CheckpointConfig())
 
     def flag(self, name: str) -> str:
@@ -53,3 +53,8 @@ class SavedRun:
             f"{name} is not the model that {self.path} began from; name that one with --model",
         )
         return model
+
+
+def lora_of(host: dict[str, Any]) -> LoraConfig:
+    """As it was when this checkpoint was saved."""
+    return LoraConfig(host["identity"]["lora_rank"], host["identity"]["lora_alpha"])

@@ -21,13 +21,7 @@ _SAMPLE, _SECONDS = 100, 3.0
 
 
 @dataclasses.dataclass(frozen=True)
-class TaskConfig(Options):
-    train_data: str = option(
-        "", "Task files, globs or hf://datasets/ paths, as a,b; or arithmetic or facts."
-    )
-    train_weights: tuple[float, ...] = option(
-        (), "Each --train_data item's share of training; by default, its size.", above=0
-    )
+class Columns(Options):
     question_column: tuple[str, ...] = option(
         (), "The question's field or dotted path, if unusual; list several where files differ."
     )
@@ -35,23 +29,33 @@ class TaskConfig(Options):
         (), "The answer's field or dotted path, if unusual; list several where files differ."
     )
 
+
+@dataclasses.dataclass(frozen=True)
+class TaskConfig(Columns):
+    train_data: str = option(
+        "", "Task files, globs or hf://datasets/ paths, as a,b; or arithmetic or facts."
+    )
+    train_weights: tuple[float, ...] = option(
+        (), "Each --train_data item's share of training; by default, its size.", above=0
+    )
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        weights, sources = len(self.train_weights), len(_sources(self.train_data))
+        weights, sources = len(self.train_weights), len(source_names(self.train_data))
         if weights and weights != sources:
             problem = f"has {weights} weight(s) for the {sources} item(s) of --train_data"
             raise OptionError("train_weights", problem)
 
 
 def training_order(config: TaskConfig, seed: int) -> TaskOrder:
-    sources = [_load(config, name) for name in _sources(config.train_data)]
+    sources = [_load(config, name) for name in source_names(config.train_data)]
     require(sources, "--train_data is needed; try --flagfile=quickstart")
     sizes = [len(tasks) for tasks in sources]
     parts = list(zip(sizes, config.train_weights or sizes, strict=True))
     return TaskOrder(list(itertools.chain(*sources)), seed, parts)
 
 
-def held_out_tasks(config: TaskConfig, path: str) -> list[Task]:
+def held_out_tasks(config: Columns, path: str) -> list[Task]:
     """No tasks for an empty `path`."""
     return _load(config, path) if path else []
 
@@ -76,13 +80,13 @@ def doubts(order: TaskOrder, held_out: Sequence[Task], grader: Grader) -> list[s
     return found
 
 
-def _load(config: TaskConfig, name: str) -> list[Task]:
+def _load(config: Columns, name: str) -> list[Task]:
     return load_tasks(
         name, question_column=config.question_column, answer_column=config.answer_column
     )
 
 
-def _sources(text: str) -> list[str]:
+def source_names(text: str) -> list[str]:
     """Split at commas, but for those inside a local path or glob that exists."""
     pieces, names = text.split(","), []
     while pieces:

@@ -3,8 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import hashlib
-import json
 import math
 import re
 import time
@@ -17,6 +15,7 @@ from tqdm import tqdm
 
 from marsjax.errors import Changed, MarsjaxError, require
 from marsjax.models.source import Model, open_model
+from marsjax.report.reporter import Reporter
 from marsjax.rollout.chat import Chat
 from marsjax.rollout.context import Stage
 from marsjax.rollout.driver import Driver, Pause, no_pause
@@ -36,8 +35,10 @@ from marsjax.run.keeper import Keeper, Snapshot
 from marsjax.run.profiling import Profiler
 from marsjax.run.stopping import stop_requests
 from marsjax.sampler.sampler import Sampler
+from marsjax.storage import digest
 
 _OF_THE_HOSTS = {field.name for field in dataclasses.fields(HostConfig)}
+_LAST_REPORT_SECONDS = 10  # after a signal or an error
 _PHASES = "seconds/prefill", "seconds/decode", "seconds/tools"
 _FREE_TO_CHANGE = re.compile(
     r"steps|mesh|patience|compilation_cache|keep_(checkpoints|every|weights)"
@@ -94,7 +95,7 @@ class Training:
         self._order = task_sets.training_order(config.tasks, run.seed)
         held_out = task_sets.held_out_tasks(config.tasks, evaluation.eval_data)
         self._held_out = held_out[: evaluation.eval_tasks or None]
-        self._eval_settings = _digest(flags.as_text("system", "evaluation", changed_only=True))
+        self._eval_settings = digest(flags.as_text("system", "evaluation", changed_only=True), 4)
         config.system.prepare()
         model = open_model(run.model)
         self._stage = Stage(Chat(model.tokenizer, model.end_tokens), str(run.seed), config.longest)
@@ -106,6 +107,7 @@ class Training:
             "model": model.digest,
             "train_data": self._order.digest(),
             "seed": run.seed,
+            **vars(config.lora),
         }
         with contextlib.ExitStack() as stack:
             self.folder = RunFolder(
@@ -130,11 +132,15 @@ class Training:
         keeper, steps, saving = self._keeper, self.config.run.steps, self.config.checkpoints
         with stop_requests(self._hosts.request_stop), self._open, keeper.saving_on_error():
             step, sampler, pipeline = self._resume()
+            reporter = Reporter(self.folder.path, self.config.report, display.warn)
+            self._open.callback(reporter.close, _LAST_REPORT_SECONDS)
             while True:
                 keeper.pause()
                 self._stop_if_diverged()
                 self._evaluate_if_due(step)
+                reporter.refresh()
                 if step >= steps:
+                    reporter.close()
                     return keeper.wait()
                 with self._profiler.during("rollout", step + 1):
                     seconds = self._play(pipeline)
@@ -240,12 +246,7 @@ class Training:
 
     def score(self, system: System, step: int, pause: Pause = no_pause) -> dict[str, Any]:
         """Evaluates `system` on the held-out tasks, under the sampler's present weights."""
-        config, settings = self.config, self.config.evaluation
-        sampling = {
-            "temperature": settings.eval_temperature,
-            "top_p": settings.eval_top_p,
-            "top_k": 0,
-        }
+        config, sampling = self.config, self.config.evaluation.sampling
         stage = dataclasses.replace(self._stage, seed=f"{self._stage.seed}/eval", sampling=sampling)
         sampler = self.engine.sampler(stage.chat.decode, step)
         driver = Driver(sampler, stage, config.pipeline.deterministic)
@@ -291,8 +292,4 @@ def _default_run_dir(flags: Flags) -> str:
     changed = _settings(flags, changed_only=True)
     chosen = {name: changed[name] for name in changed if not _FREE_TO_CHANGE.fullmatch(name)}
     system = re.split(r"\W", flags.as_text()["system"])[-1]
-    return f"runs/{system}-{_digest(chosen)}"
-
-
-def _digest(flags: dict[str, str]) -> str:
-    return hashlib.blake2b(json.dumps(flags).encode(), digest_size=4).hexdigest()
+    return f"runs/{system}-{digest(chosen, 4)}"

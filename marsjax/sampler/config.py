@@ -20,6 +20,9 @@ class SamplerConfig(Options):
     )
     paged_backend: str = option("auto", "The sampler's attention.", choices=BACKENDS)
 
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
 
 @dataclasses.dataclass(frozen=True)
 class Shapes:
@@ -46,13 +49,13 @@ def plan_shapes(config: SamplerConfig, replicas: int, longest: int, affordable: 
         not 0 < config.cache_tokens < longest,
         f"--cache_tokens={config.cache_tokens} cannot hold a prompt and reply of {longest} tokens",
     )
-    per_sequence = -(-longest // config.page_size)
+    per_sequence = config.pages_for(longest)
     wanted = config.slots * per_sequence * config.page_size
     tokens = config.cache_tokens or max(longest, min(wanted, affordable))
     return Shapes(
         replicas=replicas,
         page_size=config.page_size,
-        pages=-(-tokens // config.page_size) + 1,  # a lone sequence may copy from one more
+        pages=config.pages_for(tokens) + 1,  # a lone sequence may copy from one more
         pages_per_sequence=per_sequence,
         decode_steps=config.decode_steps,
         slot_buckets=_halvings(config.slots, smallest=8),

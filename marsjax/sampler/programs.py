@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, UInt8
 
 from marsjax import mesh as meshes
 from marsjax.kernels.paged_attention import PagedKernel, paged_attention
-from marsjax.kernels.products import product
+from marsjax.kernels.products import with_matrix
 from marsjax.models.config import ModelConfig
 from marsjax.models.decoder import Decoder, Routing, Weights, abstract_weights, for_inference
 from marsjax.sampler.commands import CopyCommand, DecodeCommand, PrefillCommand
@@ -120,7 +120,7 @@ def decode(
             page_table=page_table,
         )
         hidden, cache, routing = _forward(setup, decoder, cache, feed)
-        logits = product("rsd,vd->rsv", hidden, decoder.unembedding(setup.dtype))
+        logits = with_matrix(hidden, decoder.unembedding(setup.dtype), jnp.float32)
         # Split first and then gathered, or the compiler gathers the output matrix instead.
         for spec in (_BY_TENSOR, _BY_REPLICA):
             logits = jax.lax.with_sharding_constraint(logits, NamedSharding(setup.mesh, spec))

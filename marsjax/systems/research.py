@@ -96,12 +96,13 @@ class Research(Toolbox, System):
             raise Outage("a tool was down")
         return path.answer
 
-    async def evaluate(self, ctx: Context, task: Task) -> dict[str, float | None]:
+    async def evaluate(self, ctx: Context, task: Task) -> dict[str, float | str | None]:
         path = await self._research(ctx, task.question)
         if (reward := await self._reward(ctx, task, path)) is None:
             return {}
         return {
             "accuracy": reward >= 1,
+            "answer": path.answer,
             "f1": grade_f1(path.answer, task.answers),
             "answered": bool(path.answer),
             "tool_calls": path.calls,
@@ -179,6 +180,8 @@ class Research(Toolbox, System):
         found = await ctx.call(self.functions[move.tool], move.argument, self.search_results)
         if not (results := _texts(found)):
             return "No results."
+        for result in found:
+            ctx.cite(result.get("title") or result["text"][:80], result.get("source") or "")
 
         def prompt(text: str) -> Any:
             return script.READ[self.prompts](results=text, purpose=move.purpose)

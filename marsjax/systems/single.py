@@ -11,6 +11,8 @@ from marsjax.rollout.system import System
 from marsjax.rollout.turns import Role, Turn
 from marsjax.systems.prompts import PROMPTS
 
+Scores = dict[str, float | str | None]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Single(System):
@@ -29,17 +31,18 @@ class Single(System):
         [turn] = await self._solve(ctx, question)
         return "" if turn.truncated else turn.text
 
-    async def evaluate(self, ctx: Context, task: Task) -> dict[str, float | None]:
+    async def evaluate(self, ctx: Context, task: Task) -> Scores:
         _, scores = await self._score_solver(ctx, task)
-        return {"accuracy": scores["accuracy/solver"], **scores}
+        return {"accuracy": scores["accuracy/solver"], "answer": scores["answer/solver"], **scores}
 
     async def _solve(self, ctx: Context, question: str, n: int = 1) -> list[Turn]:
         return await ctx.generate(self.solver, PROMPTS[self.prompts].solve(problem=question), n=n)
 
-    async def _score_solver(self, ctx: Context, task: Task) -> tuple[Turn, dict[str, float | None]]:
+    async def _score_solver(self, ctx: Context, task: Task) -> tuple[Turn, Scores]:
         [turn] = await self._solve(ctx, task.question)
         return turn, {
             "accuracy/solver": await ctx.grade(self.grader, turn, task),
+            "answer/solver": "" if turn.truncated else turn.text,
             "truncated/solver": turn.truncated,
             "length/solver": len(turn.tokens),
         }

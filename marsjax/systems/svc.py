@@ -15,7 +15,7 @@ from marsjax.rollout.groups import Group
 from marsjax.rollout.turns import Role, Turn
 from marsjax.systems.picking import STRATEGIES, pick
 from marsjax.systems.prompts import PROMPTS, read_verdict
-from marsjax.systems.single import Single
+from marsjax.systems.single import Scores, Single
 
 
 @dataclasses.dataclass
@@ -76,17 +76,20 @@ class SolverVerifierCorrector(Single):
         solution, _ = await self._refine(ctx, question, first)
         return "" if solution.truncated else solution.text
 
-    async def evaluate(self, ctx: Context, task: Task) -> dict[str, float | None]:
+    async def evaluate(self, ctx: Context, task: Task) -> Scores:
         first, scores = await self._score_solver(ctx, task)
         if self.eval_solver_only:
             return scores
         solution, checks = await self._refine(ctx, task.question, first)
         scores["accuracy"] = await ctx.grade(self.grader, solution, task)
+        scores["answer"] = "" if solution.truncated else solution.text
         if checks:
             checked, verdict = checks[0]
             if (reward := await ctx.grade(self.grader, checked, task)) is not None:
                 kind = "right" if reward >= 1 else "wrong"
                 scores[f"verifier_on_{kind}"] = verdict == (reward >= 1)
+                scores["precision/verifier"] = reward < 1 if verdict is False else None
+                scores["recall/verifier"] = verdict is False if reward < 1 else None
             scores["unparsed/verifier"] = verdict is None
         return scores
 

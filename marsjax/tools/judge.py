@@ -29,12 +29,11 @@ def judge(
     content = json.dumps(case).replace("<", "\\u003c")
     messages = [{"role": "system", "content": _INSTRUCTIONS}, {"role": "user", "content": content}]
     body = {"model": model, "messages": messages, "temperature": 0}
-    path = "" if service.url.endswith("/chat/completions") else "/chat/completions"
-    return service.ask("POST", path, _verdict, json=body)
+    return service.chat(body, _verdict)
 
 
-def _verdict(answer: Any) -> bool:
-    reply = answer["choices"][0]["message"]["content"].rpartition("</think>")[2]
+def _verdict(choice: Any) -> bool:
+    reply = choice["message"]["content"].rpartition("</think>")[2]
     if not (match := re.fullmatch(r"\W*(right|wrong)\W*", reply, re.IGNORECASE)):
         raise ValueError("no verdict")
     return match[1].lower() == "right"

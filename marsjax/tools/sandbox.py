@@ -1,6 +1,7 @@
 """Runs model-written Python under bubblewrap, with limits on time, memory, processes and output."""
 
 import contextlib
+import functools
 import os
 import selectors
 import shutil
@@ -54,16 +55,15 @@ class PythonTool:
         self._seconds, self._memory_bytes, self._sandboxed = seconds, memory_bytes, sandboxed
         self._places = threading.Semaphore(os.cpu_count() or 1)
 
-    def check(self) -> None:
+    def check(self, advice: str = "") -> None:
         """Finds out whether the sandbox works here in the only sure way, by running it."""
         try:
             self("pass")
         except (Outage, MarsjaxError) as error:
             raise MarsjaxError(
                 f"the python tool has no sandbox here ({error}). It needs Linux with bubblewrap "
-                "(apt-get install bubblewrap) and user namespaces, which many containers forbid. "
-                "Leave python out of --tools, or pass --unsandboxed_python to run the model's "
-                "code with your own rights"
+                "(apt-get install bubblewrap) and user namespaces, which many containers forbid"
+                + advice
             ) from error
 
     def __call__(self, code: str) -> str:
@@ -128,6 +128,21 @@ class PythonTool:
                 if ready and not chunk:
                     time.sleep(0.005)
         return output, "Error: stopped for printing too much."
+
+
+def run_python(code: str, *, seconds: float = 10, memory_mb: int = 1024) -> str:
+    """What `code` prints in the sandbox, up to 4,000 bytes, and a last line on any error.
+
+    Raises `MarsjaxError` where there is no sandbox. It never runs code outside one.
+    """
+    return _checked_tool(seconds, memory_mb)(code)
+
+
+@functools.cache
+def _checked_tool(seconds: float, memory_mb: int) -> PythonTool:
+    tool = PythonTool(seconds, memory_mb * 2**20)
+    tool.check()
+    return tool
 
 
 def _fill(file: IO[bytes], content: bytes) -> None:

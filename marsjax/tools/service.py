@@ -34,7 +34,7 @@ class Service:
         name: str,
         url: str,
         limits: Limits,
-        cache: ResultCache,
+        cache: ResultCache | None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
         try:
@@ -70,7 +70,14 @@ class Service:
         def compute() -> Any:
             return self._with_retries(method, self.url + path, read, details)
 
-        return compute() if self._fresh else self._cache.get([self.url + path, details], compute)
+        if self._fresh or not self._cache:
+            return compute()
+        return self._cache.get([self.url + path, details], compute)
+
+    def chat(self, body: Mapping[str, Any], read: Callable[[Any], Any]) -> Any:
+        """Asks an OpenAI-compatible server. `read` takes the answer's first choice."""
+        path = "" if self.url.endswith("/chat/completions") else "/chat/completions"
+        return self.ask("POST", path, lambda answer: read(answer["choices"][0]), json=body)
 
     def _with_retries(self, method: str, url: str, read: Callable[[Any], Any], details: Any) -> Any:
         limits, started = self._limits, time.monotonic()
@@ -122,3 +129,7 @@ def key_from(variable: str) -> str:
     key = os.environ.get(variable, "").strip()
     require(key.isascii() and key.isprintable(), f"{variable} holds characters that no key has")
     return key
+
+
+def bearer(variable: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"} if (key := key_from(variable)) else {}

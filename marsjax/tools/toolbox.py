@@ -15,7 +15,7 @@ from marsjax.tools.index import open_corpus
 from marsjax.tools.judge import judge
 from marsjax.tools.pages import Pages
 from marsjax.tools.sandbox import PythonTool
-from marsjax.tools.service import Limits, Service, key_from
+from marsjax.tools.service import Limits, Service, bearer, key_from
 
 Search = Callable[[str, int], list[dict[str, Any]]]
 """(a query, how many results) -> results, each with a `text` and perhaps a `title`."""
@@ -61,7 +61,10 @@ class Toolbox(Options):
         tool = PythonTool(
             self.python_seconds, self.python_memory_mb * 2**20, not self.unsandboxed_python
         )
-        tool.check()
+        tool.check(
+            ". Leave python out of --tools, or pass --unsandboxed_python to run the model's code "
+            "with your own rights"
+        )
         return tool
 
     def _search(self, name: str) -> Search:
@@ -100,9 +103,7 @@ class Toolbox(Options):
 
     def _judge(self) -> Callable[[str, str, Sequence[str]], bool]:
         require(self.judge_url and self.judge_model, "a judge needs --judge_url and --judge_model")
-        key = key_from("JUDGE_API_KEY")
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        service = self._service("--judge_url", self.judge_url, headers)
+        service = self._service("--judge_url", self.judge_url, bearer("JUDGE_API_KEY"))
         ask = functools.partial(judge, service, self.judge_model)
         service.check(lambda: ask("What is 2 + 2?", "4", ["4"]))
         return ask

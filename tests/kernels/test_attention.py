@@ -112,7 +112,36 @@ def test_paged_attention_reads_only_the_pages_in_use(monkeypatch):
     """One long sequence among short ones takes the steps of their sum, not of eight long ones."""
     steps, loop = [], jax.lax.fori_loop
     monkeypatch.setattr(jax.lax, "fori_loop", lambda a, b, *r: steps.append(b) or loop(a, b, *r))
-    lengths, table = jnp.array([400] + [4] * 7), jnp.zeros((8, 100), jnp.int32)
+    lengths, table = jnp.array([400] + [4] * 7), jnp.arange(800).reshape(8, 100)
     q, pages = jnp.ones((8, 2, 8)), jnp.ones((1, 4, 4, 8))
     paged_attention(q, pages, lengths, table, jnp.arange(9), PagedKernel("xla", 1))
-    assert steps == [-(-107 // 8)]
+    assert steps[-1] == -(-107 // 8)
+
+
+def test_a_group_reads_its_prompts_pages_once_in_decoding(monkeypatch):
+    steps, loop = [], jax.lax.fori_loop
+    monkeypatch.setattr(jax.lax, "fori_loop", lambda a, b, *r: steps.append(b) or loop(a, b, *r))
+    table = np.c_[np.tile(np.arange(80), (8, 1)), 80 + np.arange(8)]
+    q, pages = jnp.ones((8, 2, 8)), jnp.ones((1, 4, 4, 8))
+    paged_attention(q, pages, jnp.full(8, 322), table, jnp.arange(9), PagedKernel("xla", 1))
+    assert steps == [80 // 8, 1]
+
+
+def test_decoding_with_any_sharing_of_pages_equals_each_sequence_alone():
+    attend = jax.jit(paged_attention, static_argnums=5)
+    for seed in range(40):
+        rng, slots = np.random.default_rng(seed), 24
+        q = rng.standard_normal((slots, 4, 8), np.float32)
+        pages = rng.standard_normal((slots * 9, 2, 4, 8), np.float32)
+        table, lengths = np.arange(slots * 9).reshape(slots, 9), rng.integers(1, 19, slots)
+        size, depths = 1 + seed % 12, rng.integers(10, size=(2, slots))
+        for slot in range(1, slots):  # groups of all sizes, and prefixes that groups share
+            depth = depths[0, slot // size] if slot % size else depths[1, slot]
+            table[slot, :depth] = table[slot - 1, :depth]
+        lengths = np.maximum(lengths, seed % 3 * 8)
+        actual = attend(q, pages, lengths, table, np.arange(slots + 1), PagedKernel("xla", 2))
+        kv = pages[table].reshape(slots, 18, 2, 2, 8).repeat(2, 2)
+        scores = np.einsum("nhd,nthd->nht", q, kv[..., 0, :]) / 8**0.5
+        weights = np.exp(scores) * (np.arange(18) < lengths[:, None, None])
+        expected = np.einsum("nht,nthd->nhd", weights / weights.sum(-1)[..., None], kv[..., 1, :])
+        assert_trees_close(actual, expected)

@@ -6,6 +6,7 @@ import pytest
 
 from marsjax.models.source import open_model
 from marsjax.models.weights import WeightFiles
+from marsjax.rollout.scripted import byte_tokenizer
 from tests.support.models import (
     EIGHT_WITH_EXPERTS,
     EXPERTS,
@@ -16,7 +17,6 @@ from tests.support.models import (
     plain_logits,
     transformers_logits,
 )
-from tests.support.tokenizers import byte_tokenizer
 
 pytestmark = pytest.mark.torch
 

@@ -8,8 +8,9 @@ import pytest
 
 from marsjax import Group, MarsjaxError, Outage, PromptTooLong, Role
 from marsjax.rollout.driver import Driver
+from marsjax.rollout.scripted import ScriptedSampler, Truncated, play_through
 from marsjax.rollout.snapshots import read_snapshot, write_snapshot
-from tests.support.scripted import TASK, Cut, ScriptedSampler, play, user
+from tests.support.scripted import TASK, user
 
 ROLE = Role("solver")
 
@@ -28,7 +29,7 @@ def test_decoding_goes_on_while_a_call_is_slow():
     async def main(ctx):
         return await asyncio.gather(ctx.call(released.wait, 20), speak(ctx))
 
-    assert play(main, echo(), deterministic=False)[0] == [True, None]
+    assert play_through(main, echo(), deterministic=False)[0] == [True, None]
 
 
 def test_deterministic_mode_delivers_calls_in_the_order_asked():
@@ -41,7 +42,7 @@ def test_deterministic_mode_delivers_calls_in_the_order_asked():
     async def main(ctx):
         await asyncio.gather(wait(ctx, 0.2), wait(ctx, 0.0), wait(ctx, 0.1))
 
-    play(main, echo())
+    play_through(main, echo())
     assert order == [0.2, 0.0, 0.1]
 
 
@@ -59,13 +60,16 @@ def test_awaiting_anything_else_points_to_ctx_call(outside):
         await outside()
 
     with pytest.raises(MarsjaxError, match=r"ctx\.call"):
-        play(main, echo())
+        play_through(main, echo())
 
 
 def test_calls_give_plain_data():
-    assert play(lambda ctx: ctx.call(lambda x: (x, np.float32(2)), x=1), echo())[0] == [1, 2.0]
+    assert play_through(lambda ctx: ctx.call(lambda x: (x, np.float32(2)), x=1), echo())[0] == [
+        1,
+        2.0,
+    ]
     with pytest.raises(MarsjaxError, match="plain data"):
-        play(lambda ctx: ctx.call(object), echo())
+        play_through(lambda ctx: ctx.call(object), echo())
 
 
 @pytest.mark.parametrize("error", [Outage("down"), ConnectionRefusedError(), TimeoutError()])
@@ -77,7 +81,9 @@ def test_an_outage_is_no_reward_and_is_counted(error):
         turns = await ctx.generate(ROLE, [user("?")], n=2)
         return [await ctx.grade(grader, turn, TASK) for turn in turns]
 
-    rewards, _, counts = play(main, ScriptedSampler(lambda r, p, member: ["4", Cut("4")][member]))
+    rewards, _, counts = play_through(
+        main, ScriptedSampler(lambda r, p, member: ["4", Truncated("4")][member])
+    )
     assert rewards == [None, 0.0] and counts == {"outages": 1}
 
 
@@ -86,7 +92,7 @@ def test_a_long_prompt_inside_a_task_group_ends_only_its_task():
         async with asyncio.TaskGroup() as group:
             group.create_task(ctx.generate(Role("solver", max_prompt_tokens=1), [user("?")]))
 
-    assert isinstance(play(main, echo())[0], PromptTooLong)
+    assert isinstance(play_through(main, echo())[0], PromptTooLong)
 
 
 @pytest.mark.parametrize("reward", [float("nan"), "yes"])
@@ -96,12 +102,12 @@ def test_a_reward_that_is_no_number_is_refused(reward):
         await ctx.grade(lambda *_: reward, turn, TASK)
 
     with pytest.raises(MarsjaxError, match="finite number"):
-        play(main, echo())
+        play_through(main, echo())
 
 
 def test_a_bug_in_a_tool_stops_the_run():
     with pytest.raises(ZeroDivisionError):
-        play(lambda ctx: ctx.call(divmod, 1, 0), echo())
+        play_through(lambda ctx: ctx.call(divmod, 1, 0), echo())
 
 
 def test_a_task_that_ends_takes_its_unfinished_requests_with_it():
@@ -112,14 +118,14 @@ def test_a_task_that_ends_takes_its_unfinished_requests_with_it():
         [first], _ = await asyncio.wait(asks, return_when=asyncio.FIRST_COMPLETED)
         return first.result()[0].text
 
-    assert play(main, sampler)[0] == "y" and sampler.idle
+    assert play_through(main, sampler)[0] == "y" and sampler.idle
 
 
 def test_randomness_follows_the_task():
     async def main(ctx):
         return [ctx.rng().random(), ctx.rng().random()]
 
-    first, again, other = (play(main, echo(), serial)[0] for serial in (1, 1, 2))
+    first, again, other = (play_through(main, echo(), serial)[0] for serial in (1, 1, 2))
     assert first == again and len({*first, *other}) == 4
 
 
@@ -161,7 +167,7 @@ def interrupted(ticks, calls):
 @pytest.mark.parametrize("ticks", range(0, 22, 2))
 def test_a_journal_rebuilds_a_task_and_nothing_is_done_twice(ticks):
     unbroken = echo()
-    board, groups, _ = play(siblings([]), unbroken)
+    board, groups, _ = play_through(siblings([]), unbroken)
     assert board[:2] == ["D", "E"]
 
     saved, resumed_groups, first_sampler = interrupted(ticks, [])

@@ -2,17 +2,22 @@ import pytest
 
 from marsjax import Group, Role
 from marsjax.rollout.ledger import Finished, role_metrics
-from tests.support.scripted import Cut, ScriptedSampler, play, user
+from marsjax.rollout.scripted import ScriptedSampler, Truncated, play_through
+from tests.support.scripted import user
 
-SAMPLER = ScriptedSampler(lambda role, prompt, member: [Cut("long"), "", "a", "b"][member % 4])
+SAMPLER = ScriptedSampler(
+    lambda role, prompt, member: [Truncated("long"), "", "a", "b"][member % 4]
+)
 
 
 def turns(n, role="solver"):
-    return play(lambda ctx: ctx.generate(Role(role), [user("?")], n=n), SAMPLER)[0]
+    return play_through(lambda ctx: ctx.generate(Role(role), [user("?")], n=n), SAMPLER)[0]
 
 
 def finished(rewards):
-    return Finished.of(Group.score(turns(len(rewards)), rewards), SAMPLER.stage.chat, trained=True)
+    return Finished.of(
+        Group.score(turns(len(rewards)), rewards), "?", SAMPLER.stage.chat, trained=True
+    )
 
 
 def test_advantages_worked_by_hand():

@@ -8,9 +8,10 @@ import pytest
 
 from marsjax import MarsjaxError, Role, Task
 from marsjax.rollout.pipeline import Pipeline, PipelineConfig
+from marsjax.rollout.scripted import ScriptedSampler, Truncated
 from marsjax.systems.single import Single
 from marsjax.systems.svc import SolverVerifierCorrector
-from tests.support.scripted import TASK, Cut, ScriptedSampler, first_word
+from tests.support.scripted import TASK, first_word
 
 SVC = SolverVerifierCorrector(grader=first_word, group_size=2, rounds=1, picks=1)
 SINGLE = Single(grader=first_word, group_size=2)
@@ -153,7 +154,7 @@ def test_only_the_chosen_roles_train_and_all_are_logged():
 @pytest.mark.parametrize("synchronous", [False, True])
 def test_a_run_with_only_equal_rewards_stops_with_a_diagnosis(synchronous):
     def hopeless(role, prompt, member):
-        return Cut("4") if role == "solver" else "Looks fine."
+        return Truncated("4") if role == "solver" else "Looks fine."
 
     with pytest.raises(MarsjaxError) as raised:
         next(batches(hopeless, SVC, patience=6, synchronous=synchronous))

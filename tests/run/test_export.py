@@ -51,12 +51,13 @@ def test_a_trained_run_comes_out_exactly_with_its_sources_files(unbroken, tmp_pa
 
 @pytest.mark.torch
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_gives_the_same_logits_in_transformers(family, tmp_path):
+@pytest.mark.parametrize("rank", [0, 4])
+def test_each_family_gives_the_same_logits_in_transformers(family, rank, tmp_path):
     (source := tmp_path / "source").mkdir()
     write_tiny_model(source, **FAMILIES[family])
     (source / "generation_config.json").write_text('{"temperature": 0.3, "do_sample": true}')
     mesh = "--mesh=fsdp=2,expert=2,tensor=2" if "moe" in family else "--mesh=fsdp=4,tensor=2"
-    run = training(tmp_path / "run", f"--model={source}", mesh, devices=8)
+    run = training(tmp_path / "run", f"--model={source}", mesh, f"--lora_rank={rank}", devices=8)
     # One optimiser step on a random gradient, which spares compiling a whole run for each family.
     learning, rng = run.engine.learning, np.random.default_rng(0)
     learning.gradient = jax.tree.map(
@@ -69,9 +70,9 @@ def test_each_family_gives_the_same_logits_in_transformers(family, tmp_path):
     run._keeper.save()
     run.close()
 
-    assert export(tmp_path / "run", tmp_path / "out") == 0
+    assert export(tmp_path / "run", tmp_path / "out", "--shard_gib=0.00001") == 0
     assert (tmp_path / "out/generation_config.json").exists()
-    tokens, weights = rng.integers(13, size=30), jax.device_get(learning.state.weights)
+    tokens, weights = rng.integers(13, size=30), jax.device_get(learning.weights)
     ours = plain_logits(learning.setup.model, weights, tokens)
     assert_trees_close(ours, transformers_logits(tmp_path / "out", tokens), 1e-4)
     assert np.abs(ours - transformers_logits(source, tokens)).max() > 0.01

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from marsjax import MarsjaxError, grade_math
+from marsjax import MarsjaxError, cli, grade_math
 from marsjax.run.config import TrainConfig
 from marsjax.run.train import train_flags
 from tests.support.commands import ROOT
@@ -145,7 +145,7 @@ def test_a_system_brings_its_methods_defaults_and_a_flag_overrides_them():
 def test_the_manual_names_every_flag(system, page):
     manual = "".join(
         (ROOT / "docs" / name).read_text()
-        for name in ("flags.md", "accelerators.md", "data.md", page)
+        for name in ("flags.md", "accelerators.md", "data.md", "report.md", page)
     )
     for name in re.findall(
         r"^  --(?:\[no\])?(\w+):", train_flags([f"--system={system}"]).help(), re.M
@@ -154,3 +154,12 @@ def test_the_manual_names_every_flag(system, page):
             f"`--{re.sub('^(solver|verifier|corrector|system[12])_', '<role>_', name)}`" in manual
         )
     assert name
+
+
+@pytest.mark.parametrize("command", ["evaluate", "ask", "export", "report"])
+def test_the_manual_names_every_flag_of_the_other_commands(command, capsys):
+    manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    assert cli.main([command, "--help"]) == 0
+    names = re.findall(r"^  --(?:\[no\])?(\w+):", capsys.readouterr().out, re.M)
+    shown = (re.sub("^(solver|verifier|corrector)_", "<role>_", name) for name in names)
+    assert names and [name for name in shown if f"`--{name}`" not in manual] == []

@@ -138,3 +138,12 @@ def test_a_fault_at_start_up_ends_both(both, second, cause, tmp_path):
 def test_bad_host_flags(settings, cause):
     with pytest.raises(MarsjaxError, match=cause), join(HostConfig(**settings)):
         pass
+
+
+@pytest.mark.slow
+def test_two_hosts_evaluate_a_checkpoint(unbroken, tmp_path):
+    shutil.copytree(unbroken[0], tmp_path / "run")
+    flags = "evaluate", "--samples=4", "--mesh=fsdp=2,tensor=2"
+    with two_hosts(tmp_path, flags) as processes:
+        assert [p.wait() for p in processes] == [0, 0], log(tmp_path, 0) + log(tmp_path, 1)
+    assert "1 tasks x 4" in log(tmp_path, 0) and "tasks" not in log(tmp_path, 1)

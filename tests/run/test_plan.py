@@ -19,6 +19,7 @@ from tests.support.commands import needs_tpu_compiler, run_script
 MODELS = {
     "marsrl_30b": ("Qwen3-30B-A3B-Thinking-2507", {}),
     "mars_8b": ("Qwen3-8B", {}),
+    "mars_8b_lora": ("Qwen3-8B", {}),
     "marsrl_4b": (
         "Qwen3-8B",
         {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True},
@@ -93,7 +94,9 @@ def test_the_30b_recipe_is_refused_on_four_small_chips(recipe):
     assert "114 GiB on each of 4 devices, which have 16; use more devices" in result.stderr
 
 
-@pytest.mark.parametrize(("name", "devices"), [("gpu", 1), ("marsrl_30b", 8), ("mars_8b", 8)])
+@pytest.mark.parametrize(
+    ("name", "devices"), [("gpu", 1), ("marsrl_30b", 8), ("mars_8b", 8), ("mars_8b_lora", 1)]
+)
 def test_every_program_lowers_for_cuda(name, devices, recipe, monkeypatch):
     monkeypatch.setattr("marsjax.mesh.platform", lambda mesh: "gpu")
     blueprint = blueprint_of([*recipe(name), "--kl_weight=0.1"], devices)
@@ -146,3 +149,15 @@ def test_the_cache_takes_the_memory_that_is_left(recipe, monkeypatch):
     assert cache_bytes(70e9) - cache_bytes(60e9) == pytest.approx(9.7e9, rel=0.01)
     with pytest.raises(MarsjaxError, match="use more devices"):
         cache_bytes(24e9)
+
+
+def test_the_lora_recipes_memory_on_an_80_gb_card(recipe, monkeypatch):
+    monkeypatch.setattr("marsjax.mesh.platform", lambda mesh: "gpu")
+    monkeypatch.setattr("marsjax.run.memory.device_memory", lambda devices: 0.92 * 79 * 2**30)
+    blueprint = blueprint_of(recipe("mars_8b_lora"), 1)
+    held, shapes = blueprint.resident, blueprint.sampler.shapes
+    gib = [round(size / 2**30, 1) for size in (held.frozen, held.state, held.gradient)]
+    assert gib == [15.3, 1.0, 0.3] and held.cache_token == 144 * 2**10
+    assert shapes.pages // shapes.pages_per_sequence == 11
+    with pytest.raises(MarsjaxError, match="--lora_rank"):
+        blueprint_of([*recipe("mars_8b_lora"), "--lora_rank=0"], 1)

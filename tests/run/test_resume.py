@@ -313,7 +313,9 @@ def test_a_change_is_refused_by_name_unless_only_the_weights_are_kept(
 
 def test_weights_of_another_shape_cannot_be_kept(halfway, tmp_path):
     write_tiny_model(tmp_path, intermediate_size=32)
-    with pytest.raises(MarsjaxError, match=r"do not fit this --model: weights/layers.mlp"):
+    with pytest.raises(
+        MarsjaxError, match=r"do not fit this --model and --lora_rank: weights/layers.mlp"
+    ):
         train(halfway, f"--model={tmp_path}", "--keep_weights")
     assert saved_steps(halfway) == [2]
 

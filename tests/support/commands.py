@@ -25,7 +25,11 @@ def run_script(script, *arguments, timeout=300, cwd=None):
         text=True,
         timeout=timeout,
         cwd=cwd,
-        env={**os.environ, "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"},  # tests run side by side
+        env={
+            **os.environ,
+            "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # tests run side by side
+            "JAX_DISABLE_MOST_OPTIMIZATIONS": "0",
+        },
     )
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from marsjax import mesh as meshes
-from marsjax.models.decoder import Decoder, weight_shardings
+from marsjax.models.decoder import Decoder, abstract_weights
 from marsjax.models.source import open_model
 
 EIGHT = {"data": 2, "fsdp": 2, "tensor": 2}
@@ -32,7 +32,7 @@ def tiny():
 
 
 def load(model, mesh):
-    return model.files.load(weight_shardings(model.config, mesh, meshes.LEARNER_LAYOUT))
+    return model.files.load(abstract_weights(model.config, mesh, meshes.LEARNER_LAYOUT))
 
 
 def lively(mesh):

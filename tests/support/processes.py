@@ -73,4 +73,4 @@ def _train(flags, log, devices):
         return decode(self, command)
 
     SamplerDevice.decode = decode_unless_told_to_hang
-    sys.exit(cli.main(["train", *flags]))
+    sys.exit(cli.main(["train", *flags] if flags[0].startswith("-") else flags))

@@ -77,3 +77,7 @@ def pdf(pages):
     size = len(objects) + 1
     trailer = f"trailer\n<< /Size {size} /Root 1 0 R >>\nstartxref\n{len(body)}\n%%EOF"
     return f"{body}xref\n0 {size}\n{table}{trailer}".encode()
+
+
+def completion(content, finish="stop", **more):
+    return {"choices": [{"message": {"content": content, **more}, "finish_reason": finish}]}

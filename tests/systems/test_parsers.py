@@ -5,9 +5,10 @@ import random
 
 import pytest
 
+from marsjax.rollout.scripted import byte_tokenizer
 from marsjax.systems.prompts import read_verdict
 from marsjax.systems.research_prompts import Answer, Mistake, ToolCall, read_move
-from tests.support.tokenizers import byte_tokenizer, chat_for
+from tests.support.tokenizers import chat_for
 
 TOOLS = ("search", "python")
 PLAIN = [*"ab \n\r\t\"'\\{}[]:,*_#.>\0\u0130\u2028\U0001f600", "Verdict: ", "Correct", "Incorrect"]

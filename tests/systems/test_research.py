@@ -9,11 +9,10 @@ import pytest
 
 from marsjax import Outage, Role, Task
 from marsjax.rollout.ledger import Finished
+from marsjax.rollout.scripted import ScriptedSampler, Truncated, byte_tokenizer, play_through
 from marsjax.systems.research import Research
 from marsjax.systems.research_prompts import Answer, Mistake, ToolCall, read_move
 from tests.support.commands import ROOT
-from tests.support.scripted import Cut, ScriptedSampler, play
-from tests.support.tokenizers import byte_tokenizer
 
 TASK = Task("Which bird?", ("owl",))
 RIGHT, WRONG = "<answer>owl</answer>", "<answer>wren</answer>"
@@ -46,7 +45,9 @@ def run(plans, reader="NOTE", tokenizer=None, serial=0, deterministic=True, **se
     system = Research(
         **{"search_tool": search, "group_size": len(plans), "bin_tokens": 100} | settings
     )
-    _, groups, counts = play(lambda ctx: system.rollout(ctx, TASK), sampler, serial, deterministic)
+    _, groups, counts = play_through(
+        lambda ctx: system.rollout(ctx, TASK), sampler, serial, deterministic
+    )
     return {group.role: group for group in groups}, sampler, counts
 
 
@@ -91,7 +92,7 @@ def test_each_system_trains_on_its_own_tokens_alone():
     settings = {"tools": ("search", "python"), "python_tool": lambda code: "PRINTED"}
     groups, sampler, counts = run(plans, "<think>secret</think>NOTE", **settings)
     system2, system1 = (
-        Finished.of(groups[role], sampler.stage.chat, True).samples[0] for role in groups
+        Finished.of(groups[role], "?", sampler.stage.chat, True).samples[0] for role in groups
     )
     decode = sampler.tokenizer.decode
     assert decode(system2.tokens[system2.sampled]) == "".join(f"#0#{r}<|im_end|>" for r in plans[0])
@@ -162,7 +163,7 @@ def test_a_mistake_is_a_short_observation_and_the_trajectory_goes_on():
 def test_running_out_of_turns_tokens_or_context_earns_nothing():
     plans = [
         [searching(0)] * 3,
-        [Cut(RIGHT)],
+        [Truncated(RIGHT)],
         [f"<think>{RIGHT}"] * 3,
         ["x" * 900 + searching(0)],
         [RIGHT],

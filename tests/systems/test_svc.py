@@ -8,10 +8,11 @@ import pytest
 from marsjax import Outage, Role, Task
 from marsjax.rollout.driver import Driver
 from marsjax.rollout.evaluation import evaluate
+from marsjax.rollout.scripted import ScriptedSampler, Truncated, play_through
 from marsjax.systems.prompts import read_verdict
 from marsjax.systems.single import Single
 from marsjax.systems.svc import SolverVerifierCorrector
-from tests.support.scripted import TASK, Cut, ScriptedSampler, first_word, play
+from tests.support.scripted import TASK, first_word
 
 PASS, FAIL = "Verdict: Correct", "Verdict: Incorrect"
 HALF_RIGHT, HALF_FLAGGED = ["4", "5"] * 4, [PASS, FAIL] * 4
@@ -25,7 +26,7 @@ def tree(solver=HALF_RIGHT, verifier=HALF_FLAGGED, corrector=HALF_RIGHT, serial=
     replies = {"solver": solver, "verifier": verifier, "corrector": corrector}
     sampler = ScriptedSampler(lambda role, prompt, member: replies[role][member])
     system = SolverVerifierCorrector(**{"grader": first_word} | settings)
-    _, groups, _ = play(lambda ctx: system.rollout(ctx, TASK), sampler, serial)
+    _, groups, _ = play_through(lambda ctx: system.rollout(ctx, TASK), sampler, serial)
     return groups, sampler
 
 
@@ -40,9 +41,18 @@ def test_a_full_tree_has_five_stages_and_72_samples():
 
 
 def test_each_role_has_its_own_reward():
-    solver = ["4", "5", *[Cut("<think>")] * 6]
-    verifier = [PASS, FAIL, Cut(PASS), Cut(FAIL), "Correct", "", f"<think>{FAIL}", f"{FAIL}?"]
-    groups, _ = tree(solver, verifier, ["4", "5", Cut("4"), "<think>4", *"6666"], rounds=1)
+    solver = ["4", "5", *[Truncated("<think>")] * 6]
+    verifier = [
+        PASS,
+        FAIL,
+        Truncated(PASS),
+        Truncated(FAIL),
+        "Correct",
+        "",
+        f"<think>{FAIL}",
+        f"{FAIL}?",
+    ]
+    groups, _ = tree(solver, verifier, ["4", "5", Truncated("4"), "<think>4", *"6666"], rounds=1)
     assert [group.rewards for group in groups] == [
         (1, 0, 0, 0, 0, 0, 0, 0),
         (0, 1, 0, 0, 0, 0, 0, 0),  # of the wrong solution
@@ -72,7 +82,7 @@ def test_each_role_sees_its_inputs_without_thinking_or_the_reference():
     assert not any("a slip" in prompt for prompt in sampler.prompts("verifier"))
 
 
-@pytest.mark.parametrize("report", [PASS, Cut(FAIL), "It is incorrect."])
+@pytest.mark.parametrize("report", [PASS, Truncated(FAIL), "It is incorrect."])
 def test_with_no_flagged_error_the_problem_ends(report):
     assert [g.role for g in tree(verifier=[report] * 8)[0]] == ["solver", "verifier", "verifier"]
 
@@ -123,7 +133,7 @@ def test_one_prompt_over_its_limit_costs_only_its_own_branch():
         lambda role, p, m: (HALF_FLAGGED if role == "verifier" else solver)[m]
     )
     system = SolverVerifierCorrector(grader=first_word, verifier=limit, rounds=1)
-    _, groups, counts = play(lambda ctx: system.rollout(ctx, TASK), sampler)
+    _, groups, counts = play_through(lambda ctx: system.rollout(ctx, TASK), sampler)
     assert [group.role for group in groups] == ["solver", "verifier", "corrector", "corrector"]
     assert counts == {"prompts_too_long/verifier": 1}
 
@@ -141,7 +151,7 @@ def test_the_shared_reward_is_the_outcome_of_the_paths_through_a_turn():
 def test_an_example_answer_in_the_prompt_is_never_graded():
     task = Task("What is 52 + 6? Write it like \\boxed{58}.", ("58",))
     sampler = ScriptedSampler(lambda role, prompt, member: ["No idea.", "It is 58."][member])
-    _, [group], _ = play(lambda ctx: Single(group_size=2).rollout(ctx, task), sampler)
+    _, [group], _ = play_through(lambda ctx: Single(group_size=2).rollout(ctx, task), sampler)
     assert group.rewards == (0, 1)
 
 
@@ -168,13 +178,13 @@ def test_verdicts_are_parsed_strictly(report, verdict):
     ("solver", "verifier", "corrector", "expected"),
     [
         (["a"], [PASS] * 4, [], "a"),
-        ([Cut("x"), Cut("y"), "a"], [PASS] * 4, [], "a"),
-        ([Cut("x")] * 3, [], [], ""),
+        ([Truncated("x"), Truncated("y"), "a"], [PASS] * 4, [], "a"),
+        ([Truncated("x")] * 3, [], [], ""),
         (["a"], [PASS] * 3 + [FAIL] + [PASS] * 4, ["b"], "b"),
         (["a"], [FAIL, *[PASS] * 3, FAIL, PASS, FAIL, FAIL, PASS, PASS], list("bcde"), "b"),
         (["a"], [FAIL] * 10, list("bcdefghijk"), "k"),
-        (["a"], [PASS, PASS, Cut(FAIL), "?", PASS, PASS], [], "a"),
-        (["a"], [PASS] * 3 + [FAIL] + [PASS] * 4, [Cut("x")], "a"),
+        (["a"], [PASS, PASS, Truncated(FAIL), "?", PASS, PASS], [], "a"),
+        (["a"], [PASS] * 3 + [FAIL] + [PASS] * 4, [Truncated("x")], "a"),
     ],
     ids=[
         "four passes accept",
@@ -191,7 +201,9 @@ def test_the_inference_loop(solver, verifier, corrector, expected):
     lines = {"solver": solver, "verifier": verifier, "corrector": corrector}
     queues = {role: collections.deque(replies) for role, replies in lines.items()}
     sampler = ScriptedSampler(lambda role, prompt, member: queues[role].popleft())
-    answer, groups, _ = play(lambda ctx: SolverVerifierCorrector().answer(ctx, "?"), sampler)
+    answer, groups, _ = play_through(
+        lambda ctx: SolverVerifierCorrector().answer(ctx, "?"), sampler
+    )
     assert answer == expected and not groups and not any(queues.values())
 
 

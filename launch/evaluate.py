@@ -1,0 +1,10 @@
+"""`marsjax evaluate`, from a checkout: python launch/evaluate.py --run_dir=runs/mine"""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    from marsjax.cli import launch
+
+    launch("evaluate")

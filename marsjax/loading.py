@@ -1,0 +1,24 @@
+"""`marsjax.load`."""
+
+import atexit
+import importlib
+import json
+import os
+from typing import Any
+
+from marsjax import environment
+from marsjax.rollout.serving import LoadedSystem
+
+
+def load(run_dir: str | os.PathLike[str] | None = None, **flags: Any) -> LoadedSystem:
+    """A run's system, with its latest weights. `flags` are those of `marsjax ask`."""
+    environment.prepare()
+    arguments = [
+        f"--{name}={json.dumps(value) if isinstance(value, list | tuple) else value}"
+        for name, value in {"run_dir": run_dir, **flags}.items()
+        if value is not None
+    ]
+    # By name, so that importing marsjax never imports JAX.
+    loaded: LoadedSystem = importlib.import_module("marsjax.run.policy").load(arguments)
+    atexit.register(loaded.close)  # or Python could end while a thread is in a device call
+    return loaded

@@ -1,0 +1,82 @@
+function pointsOf(rows, read) {
+  return rows.map((row) => [row.step, read(row)]).filter(([, value]) => Number.isFinite(value));
+}
+
+function roleChart(title, prefix) {
+  return lineChart(title, roles.map((role) => (
+    { name: role, colour: colourOf(role), points: pointsOf(run.metrics, (row) => row[`${prefix}/${role}`]) }
+  )));
+}
+
+function accuracyChart() {
+  const keys = [...new Set(run.evaluations.flatMap(Object.keys))].filter((key) => /^accuracy(\/|$)/.test(key));
+  const name = (key) => key.slice(9) || "whole system";
+  return lineChart("Accuracy in evaluation", keys.map((key) => (
+    { name: name(key), colour: colourOf(name(key), keys.map(name)), points: pointsOf(run.evaluations, (row) => row[key]) }
+  )));
+}
+
+const seconds = (row, phase) => row[`seconds/${phase}`] ?? 0;
+// Tools run while the devices decode, so only the wait beyond that is theirs.
+const unspent = (row) => Math.max(0, seconds(row, "rollout") - seconds(row, "prefill") - seconds(row, "decode"));
+const PHASES = {
+  prefill: (row) => seconds(row, "prefill"),
+  decode: (row) => seconds(row, "decode"),
+  tools: (row) => Math.min(seconds(row, "tools"), unspent(row)),
+  update: (row) => seconds(row, "update"),
+  other: (row) => Math.max(0, unspent(row) - seconds(row, "tools")),
+};
+
+function duration(time) {
+  return time < 120 ? `${shown(time)} s` : time < 7200 ? `${shown(time / 60)} min` : `${shown(time / 3600)} h`;
+}
+
+function timeCards() {
+  const sum = (rows, read) => rows.reduce((total, row) => total + (read(row) ?? 0), 0);
+  const series = Object.entries(PHASES).map(([name, read], index) => (
+    { name, colour: PALETTE[index], points: pointsOf(run.metrics, read), total: sum(run.metrics, read) }
+  ));
+  const scoring = { name: "evaluation", colour: PALETTE[5], total: sum(run.evaluations, (row) => row.seconds) };
+  const all = sum([...series, scoring], (each) => each.total) || 1;
+  const bars = [...series, scoring].map(({ name, colour, total }) => element(
+    "div", { class: "share" },
+    element("span", {}, name),
+    element("div", { style: `width: ${100 * total / all}%; background: ${colour}` }),
+    element("span", {}, `${duration(total)}, ${Math.round(100 * total / all)}%`),
+  ));
+  return [lineChart("Seconds a step", series), element("div", { class: "card" }, element("h3", {}, "Where time went"), bars)];
+}
+
+function table(title, rows) {
+  const columns = [...new Set(rows.flatMap(Object.keys))];
+  const line = (tag, cells) => element("tr", {}, cells.map((cell) => element(tag, {}, shown(cell))));
+  const body = rows.map((row) => line("td", columns.map((column) => row[column])));
+  return rows.length ? element(
+    "details", { class: "card", ...(rows.length <= 8 && { open: "" }) },
+    element("summary", {}, title), element("table", {}, line("th", columns), body),
+  ) : "";
+}
+
+function scoreRows() {
+  const estimate = (value) => value && `${shown(value.mean)} (${shown(value.low)} to ${shown(value.high)})`;
+  return run.scores.flatMap(({ step, samples, files, folder }) => Object.entries(files ?? {}).flatMap(
+    ([data, file]) => Object.entries(file.answerers ?? {}).map(([who, row]) => ({
+      step, data, who, tasks: row.n, k: samples, "avg@k": estimate(row.avg), "pass@k": estimate(row.pass),
+      "maj@k": estimate(row.majority), "tokens a sample": row.tokens, folder,
+    })),
+  ));
+}
+
+const flag = (name) => run.flags.split("\n").find((line) => line.startsWith(`--${name}=`))?.slice(name.length + 3);
+document.title = `${run.name} - marsjax`;
+byId("name").textContent = run.name;
+byId("summary").textContent = [
+  flag("system"), flag("model"), flag("train_data"), `step ${run.metrics.at(-1)?.step ?? 0} of ${flag("steps") ?? "?"}`,
+].filter(Boolean).join(" \u00b7 ");
+byId("flags").textContent = run.flags;
+byId("curves").append(roleChart("Reward", "reward"), roleChart("Tokens a reply", "length"), roleChart("Entropy", "entropy"));
+byId("results").append(accuracyChart(), ...timeCards());
+byId("tables").append(
+  table("Evaluations in training", run.evaluations.map(({ settings, ...row }) => row)),
+  table("Scores from marsjax evaluate, with 95% intervals", scoreRows()),
+);

@@ -1,0 +1,83 @@
+"""As many of a run's problems as a page can hold, each group compressed by itself."""
+
+import base64
+import json
+import re
+import zlib
+from typing import Any
+
+from etils import epath
+
+from marsjax.errors import MarsjaxError, first_line
+
+_MOST_CHARACTERS = 6000
+_TASK = re.compile(rb'\{"task": (\d+),')
+
+
+class Rollouts:
+    """Past `most_bytes` it keeps a share of the problems, whole, chosen by a hash of each."""
+
+    def __init__(self, folder: epath.Path, most_bytes: float) -> None:
+        self.groups: list[dict[str, Any]] = []
+        self.logged_groups = 0
+        self._folder = folder
+        self._most_bytes = most_bytes
+        self._bytes = 0
+        self._share = 1.0
+        self._step = 0
+
+    def read_up_to(self, step: int) -> None:
+        """Only the files that it has not read yet."""
+        while self._step < step:
+            path = self._folder / f"step_{self._step + 1:06d}.jsonl"
+            try:
+                lines = list(filter(bytes.strip, path.read_bytes().splitlines()))
+                entries = [_entry(line, self._step + 1) for line in lines if self._wants(line)]
+            except FileNotFoundError:  # they are large, and users delete them
+                lines, entries = [], []
+            except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+                raise MarsjaxError(f"cannot read {path}: {first_line(error)}") from error
+            self._step += 1
+            self.logged_groups += len(lines)
+            self.groups += entries
+            self._bytes += sum(map(_size, entries))
+            while self._bytes > self._most_bytes:
+                self._share *= 0.9
+                self.groups = [group for group in self.groups if self._keeps(group["task"])]
+                self._bytes = sum(map(_size, self.groups))
+
+    def _wants(self, line: bytes) -> bool:
+        """A line may be megabytes, so one that is not kept is not parsed."""
+        task = _TASK.match(line)
+        return self._keeps(int(task[1]) if task else json.loads(line)["task"])
+
+    def _keeps(self, task: int) -> bool:
+        return (task + 1) * 0.6180339887498949 % 1 < self._share  # evenly spread, with no period
+
+
+def _entry(line: bytes, step: int) -> dict[str, Any]:
+    group = json.loads(line, object_hook=_clipped)
+    rewards = dict.fromkeys(reply["reward"] for reply in group["replies"])
+    return {
+        "task": group["task"],
+        "step": step,
+        "role": group["role"],
+        "question": group["question"][:120],
+        "rewards": list(rewards),
+        "data": base64.b64encode(zlib.compress(json.dumps(group).encode())).decode(),
+    }
+
+
+def _size(entry: dict[str, Any]) -> int:
+    return len(entry["data"]) + len(entry["question"]) + 100
+
+
+def _clipped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _clipped(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_clipped(item) if isinstance(item, str) else item for item in value]
+    if not isinstance(value, str) or len(value) <= _MOST_CHARACTERS + 100:
+        return value
+    half, left_out = _MOST_CHARACTERS // 2, len(value) - _MOST_CHARACTERS
+    return f"{value[:half]}\n[... {left_out:,} characters left out ...]\n{value[-half:]}"

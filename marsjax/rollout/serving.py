@@ -1,0 +1,85 @@
+"""A system that answers questions as they come, all on one sampler."""
+
+import asyncio
+import functools
+import itertools
+import queue
+import threading
+from concurrent.futures import Future
+from typing import Self
+
+from marsjax.errors import MarsjaxError, require
+from marsjax.rollout.context import Context
+from marsjax.rollout.driver import Driver
+from marsjax.rollout.system import System
+
+
+class LoadedSystem:
+    """What `marsjax.load` gives. Questions from any thread or task are decoded in one batch."""
+
+    def __init__(self, system: System, driver: Driver) -> None:
+        self._system = system
+        self._driver = driver
+        self._questions: queue.SimpleQueue[tuple[str, Future[str]] | None] = queue.SimpleQueue()
+        self._open: dict[int, Future[str]] = {}
+        self._serials = itertools.count()
+        self._lock = threading.Lock()
+        self._closed = False
+        self._thread = threading.Thread(target=self._serve, name="marsjax-answer", daemon=True)
+        self._thread.start()
+
+    async def answer(self, question: str) -> str:
+        """Empty if the system gave none. It may raise `Outage` or `PromptTooLong`."""
+        return await asyncio.wrap_future(self.submit(question))
+
+    def submit(self, question: str) -> Future[str]:
+        """The same without asyncio: `submit(question).result()`."""
+        if not isinstance(question, str):
+            raise TypeError(f"a question is a string, not {question!r:.60}")
+        future: Future[str] = Future()
+        with self._lock:
+            require(not self._closed, "this system is closed; load it again")
+            self._questions.put((question, future))
+        return future
+
+    def close(self) -> None:
+        """Frees the devices' memory. Unanswered questions fail."""
+        with self._lock:
+            self._closed = True
+            self._questions.put(None)
+        self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _serve(self) -> None:
+        while self._open or not (self._closed and self._questions.empty()):
+            try:
+                self._admit(wait=not self._open)
+                results = self._driver.tick(pause=self._admit).results
+            except BaseException as error:  # the driver cannot say whose fault it was
+                self._driver.close()
+                results = self._driver.take_output().results
+                results = dict.fromkeys(self._open, error) | results
+            for serial, result in results.items():
+                future = self._open.pop(serial)
+                failed = isinstance(result, BaseException)
+                future.set_exception(result) if failed else future.set_result(result)
+        self._driver.close()
+        del self._driver
+
+    def _admit(self, wait: bool = False) -> None:
+        while wait or not self._questions.empty():
+            wait, job = False, self._questions.get()
+            if job is None:
+                raise MarsjaxError("the system was closed before it answered")
+            question, future = job
+            if future.set_running_or_notify_cancel():
+                self._open[serial := next(self._serials)] = future
+                self._driver.admit(serial, functools.partial(self._answer, question))
+
+    async def _answer(self, question: str, ctx: Context) -> str:
+        return await self._system.answer(ctx, question)

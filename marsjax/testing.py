@@ -1,0 +1,41 @@
+"""Plays a system against scripted replies, for your own tests. It needs no model and no JAX."""
+
+import dataclasses
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from marsjax.rollout.context import Context
+from marsjax.rollout.groups import Group
+from marsjax.rollout.scripted import ScriptedSampler, Truncated, play_through
+
+__all__ = ["Played", "Truncated", "play"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Played:
+    result: Any
+    groups: list[Group]
+    """As they were emitted."""
+    prompts: dict[str, list[str]]
+    """By role, each as the model would have seen it."""
+
+
+def play(
+    method: Callable[[Context, Any], Coroutine[Any, Any, Any]],
+    argument: Any,
+    script: Callable[[str, str, int], str],
+    *,
+    seed: int = 0,
+    tokenizer: Any = None,
+) -> Played:
+    """Runs `method(ctx, argument)`, such as a system's `rollout` on a task, to its end.
+
+    `script(role, prompt, member)` gives each reply's text. Tools and graders really run. A token
+    is about a byte, unless you pass a Hugging Face `tokenizer`.
+    """
+    sampler = ScriptedSampler(script, tokenizer)
+    result, groups, _ = play_through(lambda ctx: method(ctx, argument), sampler, serial=seed)
+    if isinstance(result, Exception):
+        raise result
+    roles = dict.fromkeys(request.role for request in sampler.requests)
+    return Played(result, groups, {role: sampler.prompts(role) for role in roles})

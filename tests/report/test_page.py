@@ -1,0 +1,213 @@
+"""The report in headless Chromium."""
+
+import json
+import random
+import shutil
+import time
+
+import pytest
+from etils import epath
+
+from marsjax import cli
+from marsjax.report.page import Page, ReportConfig
+from marsjax.rollout.ledger import Finished
+from marsjax.rollout.scripted import ScriptedSampler, play_through
+from marsjax.systems.research import Research
+from marsjax.systems.svc import SolverVerifierCorrector
+from tests.conftest import unavailable
+from tests.support.scripted import TASK, first_word
+
+HOSTILE = '</script><script>window.ran = 1</script><img src=x onerror="window.ran = 1"> $run <!--'
+pytestmark = pytest.mark.browser
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        unavailable("no chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def visit(browser):
+    page, faults = browser.new_page(offline=True), []
+    page.set_default_timeout(20_000)
+    page.on("pageerror", faults.append)
+    page.on("console", lambda message: faults.append(message.text))
+    page.on("request", lambda r: r.url.startswith(("file:", "blob:")) or faults.append(r.url))
+
+    def open_report(folder, state=""):
+        assert cli.main(["report", f"--run_dir={folder}"]) == 0
+        page.goto("about:blank")
+        page.goto(f"{(folder / 'report.html').as_uri()}#{state}")
+        page.wait_for_selector("#tree > *")
+        return page
+
+    yield open_report
+    page.close()
+    assert not faults
+
+
+def records(system, script, serial, question=TASK.question):
+    sampler = ScriptedSampler(script)
+    _, groups, _ = play_through(lambda ctx: system.rollout(ctx, TASK), sampler, serial)
+    return [Finished.of(group, question, sampler.stage.chat, True).record for group in groups]
+
+
+def svc_tree(serial, text="", question=TASK.question):
+    def script(role, prompt, member):
+        verdict = f"{text}\nVerdict: {['Correct', 'Incorrect'][member]}"
+        return verdict if role == "verifier" else f"{'45'[member]} {text}"
+
+    system = SolverVerifierCorrector(grader=first_word, group_size=2, rounds=1, picks=1)
+    return records(system, script, serial, question)
+
+
+def write_run(folder, steps):
+    (folder / "rollouts").mkdir(parents=True)
+    (folder / "run.json").write_text('{"format_version": 1}')
+    (folder / "flags.txt").write_text(f"--system=svc\n--model={HOSTILE}\n")
+    metrics = []
+    for step, groups in enumerate(steps, 1):
+        lines = "".join(json.dumps(group) + "\n" for group in groups)
+        (folder / f"rollouts/step_{step:06d}.jsonl").write_text(lines)
+        means = {f"{k}/{g['role']}": step / 10 for g in groups for k in ("reward", "length")}
+        metrics.append({"step": step, "entropy/solver": None, "seconds/update": 3, **means})
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in metrics))
+    (folder / "eval.jsonl").write_text('{"step": 0, "n": 4, "accuracy": 0.25, "seconds": 3}\n')
+    return folder
+
+
+def outline(page):
+    """Each turn's depth and role, in the page's order."""
+    return page.eval_on_selector_all(
+        "#tree .role",
+        """all => all.map(role => {
+            let depth = -1;
+            for (let node = role; node; node = node.parentElement) depth += node.tagName === "LI";
+            return `${depth} ${role.textContent}`;
+        })""",
+    )
+
+
+def test_a_problem_is_drawn_as_its_tree_beside_curves_scores_and_time(visit, tmp_path):
+    solver, *rest = svc_tree(0)
+    page = visit(write_run(tmp_path, [[solver], rest]))
+    assert ", ".join(outline(page)) == (
+        "0 solver, 0 solver, 1 verifier, 1 verifier, 2 corrector, 2 corrector"
+    )
+    first = " ".join(page.locator("#tree summary").first.inner_text().split())
+    assert first == "solver reward 1 advantage +1.00 step 1, weights 0, 3 tokens 4"
+    reward, _, entropy = page.locator("#curves .card").all()
+    assert reward.locator("polyline").count() == 3 and "verifier 0.2" in reward.inner_text()
+    assert "Nothing yet" in entropy.inner_text()
+    results = " ".join(page.inner_text("#results").split())
+    assert "whole system 0.25" in results and "update 6 s, 67%" in results
+
+
+def test_research_is_drawn_from_system_2_through_its_searches_to_its_readers(visit, tmp_path):
+    def script(role, prompt, member):
+        if role == "system1":
+            return "a note"
+        return "<answer>4</answer>" if "a note" in prompt else "<search>sums</search>"
+
+    def search(query, count):
+        return [{"text": "x" * 40}, {"text": "y" * 40}]
+
+    system = Research(search_tool=search, group_size=4, bin_tokens=50)
+    page = visit(write_run(tmp_path, [records(system, script, 0)]))
+    drawn = outline(page)
+    assert [drawn.count(row) for row in ("0 system2", "1 system2", "2 system1")] == [4, 4, 4]
+    assert page.locator("summary", has_text="turn 1").filter(has_text="<search>sums").count() == 4
+
+
+def test_model_and_web_text_stays_text(visit, tmp_path):
+    page = visit(write_run(tmp_path, [svc_tree(0, HOSTILE + "\u2028", HOSTILE + "\ud800")]))
+    page.click("#tree summary")
+    assert HOSTILE in page.locator("#tree dd").nth(1).inner_text()
+    assert HOSTILE in page.inner_text("#summary") and HOSTILE in page.inner_text("#problems")
+    assert page.evaluate("[window.ran, document.images.length, document.scripts.length]") == [
+        None,
+        0,
+        2,
+    ]
+
+
+def test_filters_by_role_step_and_reward(visit, tmp_path):
+    trees = [svc_tree(serial) for serial in range(3)]
+    for reply in trees[1][2]["replies"]:
+        reply["reward"] = 0.0
+    page = visit(write_run(tmp_path, [trees[0], trees[1], trees[2][:1]]))
+
+    def listed():
+        return page.eval_on_selector_all("#problems button", "all => all.map(b => +b.value)")
+
+    assert listed() == [2, 1, 0]
+    page.select_option("[name=role]", "corrector")
+    assert listed() == [1, 0]
+    page.fill("[name=firstStep]", "2")
+    assert listed() == [1]
+    page.fill("[name=leastReward]", "1")
+    page.wait_for_selector("text=No problem matches")
+    page.fill("[name=firstStep]", "")
+    page.wait_for_selector("text=Problem 0")
+    assert page.locator(".turn:not(.unmatched)").count() == 1
+    page.reload()
+    assert listed() == [0]
+
+
+def test_a_run_with_no_update_yet_has_a_page(visit, tmp_path):
+    assert "0 of 0 problems" in visit(write_run(tmp_path, [])).inner_text("#count")
+
+
+@pytest.mark.slow
+def test_a_run_of_100_000_samples_stays_small_and_keeps_whole_trees(visit, tmp_path):
+    rng, tree = random.Random(0), svc_tree(0)
+
+    def grown(group, task):
+        replies = [
+            reply | {"id": f"{reply['id']}{n or ''}", "text": rng.randbytes(300).hex()}
+            for n in range(4)
+            for reply in group["replies"]
+        ]
+        return group | {"task": task, "replies": replies}
+
+    steps = [[grown(g, 42 * step + n) for n in range(42) for g in tree] for step in range(100)]
+    assert sum(len(group["replies"]) for groups in steps for group in groups) > 100_000
+    page = visit(write_run(tmp_path, steps))
+    started = time.monotonic()
+    page.reload()
+    page.wait_for_selector("#tree > *")
+    size = (tmp_path / "report.html").stat().st_size
+    print(f"{size / 1e6:.1f} MB, opened in {time.monotonic() - started:.2f} s")
+    assert 20e6 < size < 25e6 and "of the run's 12,600 groups" in page.inner_text("#count")
+    assert page.evaluate("[...problems.values()].every((groups) => groups.length === 3)")
+    assert page.locator("#problems button").count() == 101
+
+
+def test_a_page_that_is_kept_current_equals_one_written_afresh(tmp_path):
+    folder = write_run(tmp_path, [svc_tree(n, "x" * 7000 if n == 4 else "") for n in range(9)])
+    rows, config = (folder / "metrics.jsonl").read_text().splitlines(), ReportConfig(0.012)
+    page = Page(epath.Path(folder), config)
+    for count in range(10):
+        (folder / "metrics.jsonl").write_text("\n".join(rows[:count]))
+        latest = page.html()
+    assert latest == Page(epath.Path(folder), config).html() and 0 < latest.count('"data":') < 25
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("run.json", '{"format_version": 99}', "upgrade it"),
+        ("metrics.jsonl", '{"loss": 1}', "a row with no step"),
+        ("eval.jsonl", "[1, 2", "cannot read"),
+        ("rollouts/step_000001.jsonl", '{"task": 0, "role"', "step_000001.jsonl"),
+    ],
+)
+def test_a_damaged_file_is_named(name, content, cause, tmp_path, capsys):
+    (write_run(tmp_path, [svc_tree(0)]) / name).write_text(content)
+    assert cli.main(["report", f"--run_dir={tmp_path}"]) == 1
+    assert cause in capsys.readouterr().err and not (tmp_path / "report.html").exists()
