@@ -30,7 +30,7 @@ def _one_device(monkeypatch):
 @pytest.fixture
 def evaluate(unbroken, tmp_path):
     for name, count in (("a.jsonl", 5), ("b.jsonl", 2)):
-        rows = ({"problem": f"{n}+{count}", "answer": n % 3, "level": n} for n in range(count))
+        rows = ({"problem": f"{n}+{count % 4}", "answer": n % 3, "level": n} for n in range(count))
         (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
     def run(output, *flags):
