@@ -43,9 +43,9 @@ REQUIREMENTS = {
 SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
     "marsjax": {
         "short": {"remat": False, "row_lengths": 864},
-        "long": {"remat": False, "row_lengths": 504},
+        "long": {"remat": False, "row_lengths": 1008},
     },
-    "trl": {"short": {"micro_batch": 16}, "long": {"micro_batch": 2}},
+    "trl": {"short": {"micro_batch": 16}, "long": {"micro_batch": 4}},
     "tunix": {  # its vanilla_v2 rollout takes only Gemma 4
         "short": {"micro_batch": 32, "rollout": "vanilla", "logprob_chunk": 8},
         "long": {"micro_batch": 8, "rollout": "vanilla", "logprob_chunk": 8},
@@ -132,7 +132,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--trainers", nargs="+", choices=SETTINGS, default=list(SETTINGS))
-    parser.add_argument("--steps", type=int, default=3, choices=range(2, 7))
+    parser.add_argument("--steps", type=int, default=2, choices=range(2, 7))
     parser.add_argument("--set", nargs="+", default=[], metavar="TRAINER.SETTING=VALUE")
     parser.add_argument("--environments", type=Path, default=storage.cache_root() / "peers")
     options = parser.parse_args()

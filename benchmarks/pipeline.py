@@ -5,7 +5,9 @@
 The model is the tiny one, so wall time is mostly the host's; an accelerator pays for decode steps.
 Each reply's length is drawn from its request's seed before it is sampled, log-normal with a median
 of 32 and a sigma of 1. Whether it is right, and its verdict, are coin flips. Work that is still in
-flight at the end is charged and not credited. The last line is JSON.
+flight at the end is charged and not credited. Every mode has 64 slots and chunks of 4 steps. The
+pipelined ones keep 16 trees open, so the synchronous one is run with that many too. The last line
+is JSON.
 """
 
 import argparse

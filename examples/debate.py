@@ -25,16 +25,16 @@ class Debate(marsjax.System):
     debates: int = marsjax.option(4, "Debates of each training question.", minimum=1)
     verdicts: int = marsjax.option(4, "Judges' replies to each training debate.", minimum=2)
 
-    async def debate(self, ctx: marsjax.Context, question: str) -> list[marsjax.Turn]:
-        """Each debater's last turn, which stands for all that it said."""
-        turns = await ctx.generate(self.debater, [user(OPEN.format(question=question))], n=2)
+    async def debate(self, ctx: marsjax.Context, question: str) -> list[list[marsjax.Turn]]:
+        """Each round's two turns. A debater's last turn stands for all that it said."""
+        rounds = [await ctx.generate(self.debater, [user(OPEN.format(question=question))], n=2)]
         for _ in range(self.rebuttals):
             replies = (
                 ctx.generate(self.debater, [own, user(REBUT.format(other=other.text))])
-                for own, other in zip(turns, reversed(turns), strict=True)
+                for own, other in (rounds[-1], rounds[-1][::-1])
             )
-            turns = [turn for [turn] in await asyncio.gather(*replies)]
-        return turns
+            rounds.append([turn for [turn] in await asyncio.gather(*replies)])
+        return rounds
 
     async def decide(
         self, ctx: marsjax.Context, question: str, sides: list[marsjax.Turn], n: int = 1
@@ -51,19 +51,19 @@ class Debate(marsjax.System):
             await train(await self.decide(ctx, task.question, sides, self.verdicts))
 
         held = await asyncio.gather(*(self.debate(ctx, task.question) for _ in range(self.debates)))
-        debaters = [turn for sides in held for turn in sides]
-        await asyncio.gather(train(debaters), *map(train_judge, held))
+        debaters = [turn for rounds in held for turn in rounds[-1]]
+        await asyncio.gather(train(debaters), *(train_judge(rounds[-1]) for rounds in held))
 
     async def answer(self, ctx: marsjax.Context, question: str) -> str:
-        [verdict] = await self.decide(ctx, question, await self.debate(ctx, question))
+        [verdict] = await self.decide(ctx, question, (await self.debate(ctx, question))[-1])
         return "" if verdict.truncated else verdict.text
 
     async def evaluate(self, ctx: marsjax.Context, task: marsjax.Task) -> dict:
-        """The judge beside one debater, to show what judging adds."""
-        sides = await self.debate(ctx, task.question)
-        [verdict] = await self.decide(ctx, task.question, sides)
-        scores: dict = {}
-        for suffix, turn in (("", verdict), ("/debater", sides[0])):
+        """The judge beside one opening, to show what debating adds."""
+        rounds = await self.debate(ctx, task.question)
+        [verdict] = await self.decide(ctx, task.question, rounds[-1])
+        scores: dict = {"length/debater": len(rounds[0][0].tokens)}
+        for suffix, turn in (("", verdict), ("/debater", rounds[0][0])):
             scores[f"accuracy{suffix}"] = await ctx.grade(self.grader, turn, task)
             scores[f"answer{suffix}"] = "" if turn.truncated else turn.text
         return scores

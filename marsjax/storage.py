@@ -70,10 +70,14 @@ def write_text(path: epath.PathLike, text: str) -> None:
 
 
 def read_rows(path: epath.Path) -> list[dict[str, Any]]:
-    """Of a JSON Lines file that marsjax wrote. One that is absent has none."""
+    """Of a JSON Lines file that marsjax wrote. One that is absent has none. NaN is None."""
     try:
         lines = path.read_bytes().splitlines() if path.exists() else []
-        return [dict(json.loads(line)) for line in lines if line.strip()]
+        return [
+            dict(json.loads(line, parse_constant=lambda name: None))
+            for line in lines
+            if line.strip()
+        ]
     except (OSError, ValueError, TypeError, RecursionError) as error:
         raise MarsjaxError(f"cannot read {path}: {first_line(error)}") from error
 

@@ -1,5 +1,9 @@
+import os
 import subprocess
 import sys
+import zipfile
+
+import pytest
 
 import marsjax
 from tests.support.commands import ROOT
@@ -21,3 +25,31 @@ def test_the_list_of_commands_needs_no_jax():
     scripts = {path.stem for path in (ROOT / "launch").glob("*.py")} - {"tpu"}
     assert result.returncode == 0 and len(scripts) == 7
     assert {line.split()[0] for line in result.stdout.splitlines()[2:]} == scripts
+
+
+@pytest.mark.slow
+def test_a_built_wheel_trains_outside_the_checkout(tmp_path):
+    """It has the shipped configs and the report's files."""
+    build = [
+        sys.executable,
+        "-m",
+        "hatchling",
+        "build",
+        "--target=wheel",
+        f"--directory={tmp_path}",
+    ]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    assert "marsjax.cli:launch" in next(tmp_path.glob("site/*/entry_points.txt")).read_text()
+    program = f"import marsjax.cli as c; assert {str(tmp_path)!r} in c.__file__; c.launch()"
+    flags = "train", "--flagfile=smoke", "--steps=1", "--eval_data=", "--run_dir=run"
+    result = subprocess.run(
+        [sys.executable, "-c", program, *flags],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(tmp_path / "site")},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0 and not result.stderr, result.stderr
+    assert "function forest" in (tmp_path / "run/report.html").read_text()

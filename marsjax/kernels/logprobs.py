@@ -16,8 +16,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from marsjax import mesh as meshes
-from marsjax.errors import require
 from marsjax.kernels import logprobs_tpu, logprobs_xla
+from marsjax.kernels.backends import choose_backend
 from marsjax.kernels.logprobs_reference import reference_logprobs
 from marsjax.kernels.logprobs_tile import Running, Shard, Tiles, Upstream
 
@@ -37,15 +37,7 @@ class LossKernel:
 
 
 def choose_kernel(backend: str, mesh: Mesh, hidden_size: int, dtype: DTypeLike) -> LossKernel:
-    """Only "auto" chooses: a back end that is named is used or refused."""
-    platform = meshes.platform(mesh)
-    if backend == "auto":
-        backend = "pallas" if platform == "tpu" else "xla"
-    require(
-        backend != "pallas" or platform == "tpu",
-        f"--loss_backend=pallas needs a TPU, and the devices are {platform}; "
-        "use xla, or interpret to run the TPU kernel slowly",
-    )
+    backend, platform = choose_backend(backend, mesh, "loss_backend"), meshes.platform(mesh)
     chip = logprobs_tpu.describe_chip(mesh.devices.flat[0])
     if backend in ("pallas", "interpret"):
         tiles = logprobs_tpu.choose_tiles(chip, hidden_size, jnp.dtype(dtype).itemsize)

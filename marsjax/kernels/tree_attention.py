@@ -11,12 +11,11 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from marsjax import mesh as meshes
-from marsjax.errors import require
 from marsjax.kernels import tree_attention_tpu, tree_attention_xla
+from marsjax.kernels.backends import LANES, choose_backend
 from marsjax.kernels.tree_blocks import whole_blocks
 
 BACKENDS = ("auto", "pallas", "interpret", "xla")
-_LANES = 128
 _ROWS, _HEADS = P(meshes.BATCH), P(meshes.BATCH, None, "tensor")
 
 _Heads = Float[Array, "rows length _ head_dim"]
@@ -29,22 +28,14 @@ class TreeKernel:
     largest_block: int
 
     def block_for(self, length: int) -> int:
-        unit = 1 if self.backend == "xla" else _LANES
+        unit = 1 if self.backend == "xla" else LANES
         return min(self.largest_block, length + -length % unit)
 
 
 def choose_tree_kernel(backend: str, mesh: Mesh) -> TreeKernel:
-    platform = meshes.platform(mesh)
-    if backend == "auto":
-        backend = "pallas" if platform == "tpu" else "xla"
-    require(
-        backend != "pallas" or platform == "tpu",
-        f"--attention_backend=pallas needs a TPU, and the devices are {platform}; "
-        "use xla, or interpret to run the TPU kernel slowly",
-    )
     # Small blocks follow the mask closely. On a GPU each one returns to the host.
-    block = {"cpu": _LANES, "gpu": 1024}.get(platform, 512)
-    return TreeKernel(backend, mesh, block)
+    block = {"cpu": LANES, "gpu": 1024}.get(meshes.platform(mesh), 512)
+    return TreeKernel(choose_backend(backend, mesh, "attention_backend"), mesh, block)
 
 
 def tree_attention(

@@ -85,9 +85,10 @@ class _Families:
         """Or none. Short prompts come last, since they are the cheapest to repeat in the gaps."""
         free = np.stack([lengths, lengths], 1)  # tokens and slots
         residents: list[list[int]] = [[] for _ in lengths]
-        placed: list[tuple[int, int]] = []  # a family and a row
+        placed, count = np.zeros((2, len(self._samples)), int), 0  # families, and their rows
         for family in sorted(range(len(self._families)), key=self._priority, reverse=True):
-            waiting, saving = self._families[family], self._savings(family, placed, len(lengths))
+            waiting = self._families[family]
+            saving = self._savings(family, placed[:, :count], len(lengths))
             while waiting:
                 left = (room := free + saving) - self._need(waiting)
                 if (holds := left.min(1) >= 0).any():
@@ -98,7 +99,7 @@ class _Families:
                         return []
                 free[row] = room[row] - self._need(taken)
                 saving[row, 0] = self._prompts[family]
-                placed.append((family, row))
+                placed[:, count], count = (family, row), count + 1
                 residents[row] += [self._samples[at] for at in taken]
                 waiting = [at for at in waiting if at not in taken]
         sizes = (lengths - free.min(1)).tolist()
@@ -107,12 +108,12 @@ class _Families:
     def _priority(self, family: int) -> int:
         return self._prompts[family] + max(self._lengths[at] for at in self._families[family])
 
-    def _savings(self, family: int, placed: list[tuple[int, int]], rows: int) -> np.ndarray:
+    def _savings(self, family: int, placed: np.ndarray, rows: int) -> np.ndarray:
         # The prompts are sorted, so two of them share the least that any neighbours between do.
         before = np.minimum.accumulate(self._openings[:family][::-1])[::-1]
         shared = np.concatenate([before, [0], np.minimum.accumulate(self._openings[family:])])
-        savings, (others, homes) = np.zeros((rows, 2), int), np.reshape(placed, (-1, 2)).T
-        np.maximum.at(savings[:, 0], homes.astype(int), shared[others.astype(int)])
+        savings, (others, homes) = np.zeros((rows, 2), int), placed
+        np.maximum.at(savings[:, 0], homes, shared[others])
         return savings
 
     def _need(self, members: list[int]) -> tuple[int, int]:

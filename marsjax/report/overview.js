@@ -59,9 +59,9 @@ function table(title, rows) {
 
 function scoreRows() {
   const estimate = (value) => value && `${shown(value.mean)} (${shown(value.low)} to ${shown(value.high)})`;
-  return run.scores.flatMap(({ step, samples, files, folder }) => Object.entries(files ?? {}).flatMap(
+  return run.scores.flatMap(({ step, files, folder }) => Object.entries(files ?? {}).flatMap(
     ([data, file]) => Object.entries(file.answerers ?? {}).map(([who, row]) => ({
-      step, data, who, tasks: row.n, k: samples, "avg@k": estimate(row.avg), "pass@k": estimate(row.pass),
+      step, data, who, tasks: row.n, k: file.samples, "avg@k": estimate(row.avg), "pass@k": estimate(row.pass),
       "maj@k": estimate(row.majority), "tokens a sample": row.tokens, folder,
     })),
   ));

@@ -11,7 +11,7 @@ from typing import Any
 from etils import epath
 
 from marsjax import storage
-from marsjax.errors import MarsjaxError, first_line, require
+from marsjax.errors import require
 from marsjax.options import Options, option
 from marsjax.report.rollouts import Rollouts
 
@@ -43,7 +43,11 @@ class Page:
             "flags": flags.read_bytes().decode(errors="replace") if flags.exists() else "",
             "metrics": metrics,
             "evaluations": evaluations,
-            "scores": list(map(_scores, sorted(self._folder.glob("evaluations/*/scores.json")))),
+            "scores": [
+                scores | {"folder": path.parent.name}
+                for path in sorted(self._folder.glob("evaluations/*/scores.json"))
+                for scores in storage.read_rows(path)
+            ],
             "groups": self._rollouts.groups,
             "loggedGroups": self._rollouts.logged_groups,
         }
@@ -61,13 +65,6 @@ def log_rows(path: epath.Path) -> list[dict[str, Any]]:
     rows = storage.read_rows(path)
     require(all(type(row.get("step")) is int for row in rows), f"{path} has a row with no step")
     return rows
-
-
-def _scores(path: epath.Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes())) | {"folder": path.parent.name}
-    except (OSError, ValueError, TypeError) as error:
-        raise MarsjaxError(f"cannot read {path}: {first_line(error)}") from error
 
 
 def _asset(name: str) -> str:

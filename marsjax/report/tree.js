@@ -19,8 +19,11 @@ function forest(groups) {
     last.earlier.forEach((turn, index) => {
       if (nodes.has(turn.id)) return;
       nodes.set(turn.id, { ...turn, last, parent: last.id, ordinal: index + 1, children: [] });
-      if (turn.id === last.parent) last.parent = last.earlier[0].parent;
     });
+    // Its parent may hang from one of its own earlier turns, as a review of its draft would.
+    let above = nodes.get(last.parent);
+    for (let left = nodes.size; left && above && above !== last; left--) above = nodes.get(above.parent);
+    if (above === last) last.parent = last.earlier[0].parent;
   }
   const roots = [];
   for (const node of nodes.values()) (nodes.get(node.parent)?.children ?? roots).push(node);

@@ -21,7 +21,7 @@ from marsjax.tools.endpoint import Endpoint
 Grader = Callable[[str, tuple[str, ...]], float]
 """(a reply's text, the accepted answers) -> a reward; True is 1 and False is 0."""
 Listener = Callable[[int, dict[str, Any]], None]
-"""Hears a task's serial number, and each turn or source as it comes."""
+"""Hears a task's serial number, and each turn, source, outage or refused prompt as it comes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +74,7 @@ class Context:
         prompt = self._stage.chat.encode(history, opening, tools)
         if len(prompt) > role.max_prompt_tokens:
             self._episode.counts[f"prompts_too_long/{role.name}"] += 1
+            self._tell(kind="too_long", role=role.name, tokens=len(prompt))
             raise PromptTooLong(
                 f"a {role.name} prompt of {len(prompt)} tokens is over {role.max_prompt_tokens}"
             )
@@ -100,9 +101,8 @@ class Context:
             for member, (reply, thinking, text) in enumerate(said)
         ]
         self._episode.unemitted[number] = min(turn._reply.versions[0] for turn in turns)
-        if listener := self._stage.listener:
-            for turn in turns:
-                listener(self._episode.serial, _event(turn, self._stage.chat))
+        for turn in turns if self._stage.listener else ():
+            self._tell(**_event(turn, self._stage.chat))
         return turns
 
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -115,6 +115,7 @@ class Context:
         outcome = await self._episode.wait_for(Call(function, args, kwargs))
         if "outage" in outcome:
             self._episode.counts["outages"] += 1
+            self._tell(kind="outage", error=outcome["outage"])
             raise Outage(outcome["outage"])
         return json.loads(outcome["value"])
 
@@ -144,9 +145,7 @@ class Context:
 
     def cite(self, title: str, source: str = "") -> None:
         """Names something that the task has read, for `marsjax ask` and the transcripts."""
-        if listener := self._stage.listener:
-            event = {"kind": "source", "title": str(title), "source": str(source)}
-            listener(self._episode.serial, event)
+        self._tell(kind="source", title=str(title), source=str(source))
 
     def count(self, name: str, amount: int = 1) -> None:
         """Adds to `count/<name>` in the next update's row of metrics."""
@@ -181,6 +180,10 @@ class Context:
             zeros = [0] * len(tokens)
             said.append((Reply(tokens, [*zeros], zeros, reply["finish"]), thinking, text))
         return said
+
+    def _tell(self, **event: Any) -> None:
+        if self._stage.listener:
+            self._stage.listener(self._episode.serial, event)
 
     def _seed(self, purpose: int | str) -> int:
         name = f"{self._stage.seed}/{self._episode.serial}/{purpose}".encode()

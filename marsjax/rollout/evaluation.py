@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import math
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -75,7 +76,13 @@ async def _score(system: System, task: Task, ctx: Context) -> dict[str, float | 
         isinstance(scores, Mapping) and all(isinstance(v, plain) for v in scores.values()),
         f"evaluate must return a dict of numbers, texts and None, not {scores!r:.100}",
     )
-    return {k: v if v is None or isinstance(v, str) else float(v) for k, v in scores.items()}
+    return {name: _plain(value) for name, value in scores.items()}
+
+
+def _plain(value: Any) -> float | str | None:
+    if value is None or isinstance(value, str):
+        return value
+    return float(value) if math.isfinite(value) else None
 
 
 def _numbers(result: Mapping[str, Any]) -> dict[str, float]:

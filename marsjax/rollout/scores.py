@@ -30,7 +30,7 @@ def summary(system: System, tasks: Sequence[Samples]) -> dict[str, Any]:
     for name in ("system", *sorted(spent)):
         suffix = "" if name == "system" else f"/{name}"
         if scored := [task for task in tasks if all(_has(s, f"accuracy{suffix}") for s in task)]:
-            cost = means.get(f"length{suffix}", spent[name] / len(samples)) if suffix else whole
+            cost = means.get(f"length{suffix}") if suffix else whole
             answerers[name] = _answerer(system, scored, suffix, cost, whole)
     by_role = {role: count / len(samples) for role, count in sorted(spent.items())}
     return {"answerers": answerers, "tokens": by_role, "means": means}
@@ -76,7 +76,7 @@ def _has(sample: Mapping[str, Any], name: str) -> bool:
 
 
 def _answerer(
-    system: System, tasks: Sequence[Samples], suffix: str, cost: float, whole: float
+    system: System, tasks: Sequence[Samples], suffix: str, cost: float | None, whole: float
 ) -> dict[str, Any]:
     right = [[sample["scores"][f"accuracy{suffix}"] >= 1 for sample in task] for task in tasks]
     count, samples = len(tasks), len(tasks[0])

@@ -38,11 +38,15 @@ def main(arguments: Sequence[str]) -> None:
     def show(serial: int, event: Mapping[str, Any]) -> None:
         if event["kind"] == "source":
             sources[" ".join(f"{event['title']} {event['source']}".split())] = None
-            return
-        cut = ", truncated" if event["truncated"] else ""
-        thinking = event["thinking"] if config.asked.show_thinking else ""
-        text = f"(thinking) {thinking}\n\n{event['text']}" if thinking else event["text"]
-        _block(f"{event['role']} ({event['tokens']} tokens{cut})", text)
+        elif event["kind"] == "too_long":
+            _block(
+                f"{event['role']} (skipped)", f"Its prompt of {event['tokens']} tokens is too long."
+            )
+        elif event["kind"] == "turn":
+            cut = ", truncated" if event["truncated"] else ""
+            thinking = event["thinking"] if config.asked.show_thinking else ""
+            text = f"(thinking) {thinking}\n\n{event['text']}" if thinking else event["text"]
+            _block(f"{event['role']} ({event['tokens']} tokens{cut})", text)
 
     with opened(config) as policy:
         if policy:

@@ -49,7 +49,8 @@ def evaluation_line(row: Mapping[str, Any]) -> str:
     return " | ".join([f"evaluation at step {row['step']}, {row['n']} tasks{skipped}", *scores])
 
 
-def score_table(name: str, samples: int, result: Mapping[str, Any]) -> str:
+def score_table(name: str, result: Mapping[str, Any]) -> str:
+    samples = result["samples"]
     skipped = f" ({result['skipped']} more skipped)" if result["skipped"] else ""
     lines = [f"\n{name}: {result['n']} tasks x {samples}{skipped}, with 95% intervals"]
     if not result["n"]:
@@ -58,7 +59,8 @@ def score_table(name: str, samples: int, result: Mapping[str, Any]) -> str:
     lines.append(f"  {'':12}{''.join(f'{title:22}' for title in columns.values())}tokens a sample")
     for who, row in result["answerers"].items():
         cells = "".join(f"{_share(row[key]) if key in row else '-':22}" for key in columns)
-        lines.append(f"  {who:12}{cells}{row['tokens']:,.0f}")
+        cost = "-" if row["tokens"] is None else f"{row['tokens']:,.0f}"
+        lines.append(f"  {who:12}{cells}{cost}")
     for who, row in result["answerers"].items():
         if (vote := row.get("equal_cost", {"voters": 1}))["voters"] > 1:
             score = _share(vote) if "mean" in vote else f"needs --samples={vote['voters']}"

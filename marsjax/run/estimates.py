@@ -69,7 +69,8 @@ def learner_work(blueprint: Blueprint, groups: Sequence[Lengths]) -> LearnerWork
     )
     pairs = sum(_executed_pairs(blueprint, packed) for packed in batches)
     useful_pairs = sum(_visible_pairs(lengths) for lengths in groups)
-    useful_tokens = sum(lengths.prompt + sum(lengths.replies) for lengths in groups)
+    # A reply's last token predicts nothing.
+    useful_tokens = sum(each.prompt + sum(each.replies) - len(each.replies) for each in groups)
     tokens = sum(packed.batch.tokens.size for packed in batches)
     per_pair, per_token = attention_flops(setup.model), 2 * active_parameters(setup.model)
     loss = 2 * setup.vocab_size * setup.model.hidden_size * sum(len(s.sampled) for s in samples)

@@ -16,9 +16,10 @@ from marsjax.rollout.evaluation import is_scored, play_each, scoring
 from marsjax.run import display, task_sets
 from marsjax.run.flags import Flags
 from marsjax.run.folder import folder_path
+from marsjax.run.imports import own_code
 from marsjax.run.policy import PlayConfig, Policy, opened, play_flags
 from marsjax.run.transcripts import FORMAT_VERSION, Key, Transcripts
-from marsjax.storage import digest
+from marsjax.storage import digest, read_rows
 
 _CHANGES_NO_SCORE = re.compile(r"\w+_(seconds|concurrency)|cache_dir|endpoint_url")
 
@@ -77,6 +78,7 @@ def _folder(flags: Flags, config: EvaluateConfig, policy: Policy) -> Transcripts
         "--seed": str(config.run.seed),
         "--dtype": config.run.dtype,
         "the weights": policy.digest,
+        "the system's code": digest(own_code(config.system)),
     }
     default = f"runs/evaluation-{digest(identity, 4)}"
     if policy.run:
@@ -112,26 +114,25 @@ def _play(
     jobs = {serial: scoring(config.system, task) for serial, (_, _, task, _) in waiting.items()}
     for serial, result in play_each(jobs, driver, 2 * policy.slots, folder.flush):
         (name, index, task, key), played = waiting[serial], events.pop(serial, [])
-        tokens = collections.Counter[str]()
-        for event in played:
-            if event["kind"] == "turn":
-                tokens[event["role"]] += event["tokens"]
-        failed = isinstance(result, Exception)
-        folder.add(
-            {
-                "data": name,
-                "task": index,
-                "task_digest": key[0],
-                "sample": key[1],
-                "question": task.question,
-                "answers": task.answers,
-                "scores": {} if failed else result,
-                "error": str(result) if failed else None,
-                "tokens": tokens,
-                "events": played,
-            }
-        )
+        place = {"data": name, "task": index, "task_digest": key[0], "sample": key[1]}
+        asked = {"question": task.question, "answers": task.answers}
+        folder.add(place | asked | _outcome(result, played))
     folder.flush(now=True)
+
+
+def _outcome(result: Any, events: list[dict[str, Any]]) -> dict[str, Any]:
+    """A sample that met an outage has no scores, whatever its system made of that."""
+    tokens, too_long = collections.Counter[str](), collections.Counter[str]()
+    error = str(result) if isinstance(result, Exception) else None
+    for event in events:
+        if event["kind"] == "turn":
+            tokens[event["role"]] += event["tokens"]
+        elif event["kind"] == "too_long":
+            too_long[event["role"]] += 1
+        elif event["kind"] == "outage":
+            error = event["error"]
+    counts = {"tokens": tokens, "prompts_too_long": too_long}
+    return {"scores": result if error is None else {}, "error": error, **counts, "events": events}
 
 
 def _conclude(
@@ -145,17 +146,27 @@ def _conclude(
             for task, rows in zip(tasks, played, strict=True)
             if all(is_scored(row["scores"]) for row in rows)
         ]
-        results[name] = {"n": len(whole), "skipped": len(tasks) - len(whole)}
+        results[name] = {
+            "n": len(whole),
+            "samples": settings.samples,
+            "skipped": len(tasks) - len(whole),
+        }
         if whole:
             results[name] |= scores.summary(config.system, [rows for _, rows in whole])
-        display.say(display.score_table(name, settings.samples, results[name]))
+        display.say(display.score_table(name, results[name]))
         if errors := [row["error"] for rows in played for row in rows if row["error"]]:
             display.warn(f"{len(errors)} samples failed, and a rerun tries them again: {errors[0]}")
+        unheard = (role for _, rows in whole for row in rows for role in row["prompts_too_long"])
+        for role, samples in collections.Counter(unheard).items():
+            display.warn(
+                f"{samples} samples went on without a {role} turn, as its prompt was too long"
+            )
         for task, rows in whole:
             if (count := scores.passes(rows)) in (settings.selected_passes or ()):
                 selected.append(_selected_row(task, count))
-    header = {"format_version": FORMAT_VERSION, "step": policy.step, "samples": settings.samples}
-    folder.write("scores.json", json.dumps(header | {"files": results}, indent=1) + "\n")
+    earlier = next(iter(read_rows(folder.path / "scores.json")), {}).get("files", {})
+    saved = {"format_version": FORMAT_VERSION, "step": policy.step, "files": earlier | results}
+    folder.write("scores.json", json.dumps(saved) + "\n")
     if settings.selected_passes:
         folder.write("selected.jsonl", "".join(selected))
         display.say(f"{len(selected):,} tasks are in {folder.path / 'selected.jsonl'}")

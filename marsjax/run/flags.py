@@ -33,6 +33,7 @@ class Flags:
         """`inherited` come first, and may be unknown. `rest` is the flag that takes bare words."""
         self._parts = parts
         self._values = flags.FlagValues()
+        self._functions: set[str] = set()
         for part, owner in parts.items():
             self._define(part, owner, prefix="")
         for name, text in (defaults or {}).items():
@@ -74,13 +75,17 @@ class Flags:
         return self._values.get_help(include_special_flags=False).strip()
 
     def as_text(self, *parts: str, changed_only: bool = False) -> dict[str, str]:
-        """Each flag's value as it would be typed, for some parts or for all."""
+        """Each flag's value as it would be typed, for some parts or for all.
+
+        A default function is left out: its name may hold only where its file lies now.
+        """
         by_part = self._values.flags_by_module_dict()
         chosen = (flag for part in parts or self._parts for flag in by_part[part])
         return {
             flag.name: _text(flag.value)
             for flag in sorted(chosen, key=lambda flag: flag.name)
-            if flag.value is not None and (flag.value != flag.default or not changed_only)
+            if flag.value is not None
+            and (flag.value != flag.default or not (changed_only or flag.name in self._functions))
         }
 
     def _define(self, part: str, owner: Any, prefix: str) -> None:
@@ -100,6 +105,7 @@ class Flags:
                 flags.DEFINE_boolean(name, default, help, **where)
             else:
                 typed = imports.name_of(default) if callable(default) else default
+                self._functions.update([name] * _is_function(kind))
                 flags.DEFINE(
                     _parser(name, kind), name, typed, help, serializer=_Serializer(), **where
                 )

@@ -139,6 +139,11 @@ class Hosts:
                     "--stall_seconds"
                 )
 
+    def agree_after(self, error: BaseException | None) -> bool:
+        """Whether the hosts can still act together. A decode fails after its call has returned."""
+        on_devices = self.count > 1 and isinstance(error, jax.errors.JaxRuntimeError)
+        return self.in_step and not on_devices
+
     def abandon(self, reason: str) -> NoReturn:
         """Exits at once, where JAX's own shutdown would wait for the other hosts."""
         print(f"error: process {self.index}: {reason}", file=sys.stderr, flush=True)
@@ -166,7 +171,7 @@ def join(config: HostConfig) -> Iterator[Hosts]:
             failure = error
             raise
         finally:
-            if hosts.index == 0 and hosts.in_step:
+            if hosts.index == 0 and hosts.agree_after(failure):
                 hosts.stop(failure)
     except BaseException as error:
         if hosts.stopped:

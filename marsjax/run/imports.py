@@ -77,6 +77,17 @@ def name_of(function: Any) -> str:
     )
 
 
+def own_code(system: System) -> list[str]:
+    """The text of each file, not of marsjax, that defines the system or a function in it."""
+    values = (getattr(system, field.name) for field in dataclasses.fields(system))
+    modules = map(inspect.getmodule, (*type(system).__mro__, *filter(callable, values)))
+    ours = ("marsjax", *sys.stdlib_module_names)
+    files = (
+        getattr(m, "__file__", "") for m in modules if m and m.__name__.split(".")[0] not in ours
+    )
+    return sorted(Path(file).read_text(errors="replace") for file in set(files) if file)
+
+
 def _module(source: str) -> ModuleType:
     if not source.endswith(".py"):
         if os.getcwd() not in sys.path:

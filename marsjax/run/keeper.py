@@ -107,10 +107,10 @@ class Keeper:
     def saving_on_error(self) -> Iterator[None]:
         try:
             yield
-        except Exception:
+        except Exception as failure:
             played = self._unsaved and self._unsaved["next_serial"]
             try:
-                if self._hosts.in_step:
+                if self._hosts.agree_after(failure):
                     if played and self._weights_are_held:
                         self.save()
                     self.wait()

@@ -8,6 +8,7 @@ import jax
 from jax.sharding import Mesh
 
 from marsjax import mesh as meshes
+from marsjax.kernels.backends import LANES
 from marsjax.learner.programs import held_weights
 from marsjax.models.config import ModelConfig
 from marsjax.models.decoder import abstract_weights
@@ -94,4 +95,4 @@ def _misaligned_bytes(model: ModelConfig, mesh: Mesh) -> int:
 
 
 def _lanes(mesh: Mesh) -> int:
-    return 128 if meshes.platform(mesh) == "tpu" else 1
+    return LANES if meshes.platform(mesh) == "tpu" else 1

@@ -16,6 +16,7 @@ from marsjax.storage import read_rows
 FORMAT_VERSION = 1
 _MANIFEST = "evaluation.json"
 _FLUSH_SECONDS = 10
+_KEPT = "scores", "tokens", "error", "prompts_too_long"
 
 Key = tuple[str, int]
 """A task's digest, and a sample's number."""
@@ -62,9 +63,9 @@ class Transcripts:
             self._claim.close()
 
     def _remember(self, row: dict[str, Any], file: epath.Path) -> None:
-        whole = {"task_digest", "sample", "scores", "tokens"} <= row.keys()
+        whole = {"task_digest", "sample", *_KEPT} <= row.keys()
         require(whole, f"{file} holds a row that is no transcript")
-        kept = {name: row.get(name) for name in ("scores", "tokens", "error")}
+        kept = {name: row[name] for name in _KEPT}
         self.known[row["task_digest"], row["sample"]] = kept
 
     def _check(self, identity: Mapping[str, Any]) -> None:

@@ -94,7 +94,7 @@ class Scheduler:
             self._grow(replica)
         plans = {replica: Plan([], [], replica.running) for replica in self._replicas}
         homes = {s.request.key: replica for replica in self._replicas for s in replica.running}
-        accepting, still_waiting = list(self._replicas), []
+        accepting, still_waiting = list(filter(self._has_slot, self._replicas)), []
         for sequence in sorted(self._waiting, key=lambda s: s.rank):
             if accepting and (only is None or sequence.request.key in only):
                 # A group stays on one replica, where its prompt's pages are.
@@ -111,18 +111,23 @@ class Scheduler:
         return [plan._replace(decodes=list(plan.decodes)) for plan in plans.values()]
 
     def _home(self, sequence: Sequence, replicas: list[_Replica]) -> _Replica:
-        """The least busy, unless one with a free slot holds a reply that the sequence continues."""
+        """The least busy, unless one with room holds a reply that the sequence continues."""
         if len(replicas) == 1:
             return replicas[0]
         keys = prefix_keys(sequence.tokens[:-1], self.shapes.page_size)
 
         def cost(replica: _Replica) -> tuple[bool, int, int]:
-            has_room = len(replica.running) < self.shapes.slot_buckets[-1]
+            pool, known = replica.pool, replica.pool.find(keys)
+            needed = self._pages_for_chunk(sequence) - len(known) + pool.unheld(known)
+            has_room = self._has_slot(replica) and needed < pool.free
             # Not for an opening that all prompts share, which would draw them all to one replica.
-            continues = has_room and not replica.replies.isdisjoint(replica.pool.find(keys))
+            continues = has_room and not replica.replies.isdisjoint(known)
             return not continues, len(replica.running), -replica.pool.free
 
         return min(replicas, key=cost)
+
+    def _has_slot(self, replica: _Replica) -> bool:
+        return len(replica.running) < self.shapes.slot_buckets[-1]
 
     def _pages_for_chunk(self, sequence: Sequence) -> int:
         cached = sequence.length - 1 + min(self.shapes.decode_steps, sequence.budget)
@@ -142,7 +147,7 @@ class Scheduler:
                 self.evictions += 1
 
     def _start(self, replica: _Replica, sequence: Sequence, plan: Plan) -> bool:
-        if len(replica.running) == self.shapes.slot_buckets[-1]:
+        if not self._has_slot(replica):
             return False
         pool, page_size, cached = replica.pool, self.shapes.page_size, sequence.length - 1
         keys = prefix_keys(sequence.tokens[:-1], page_size)

@@ -30,7 +30,8 @@ class EndpointConfig(Options):
             "--endpoint_roles goes with --endpoint_url and --endpoint_model, each of which has "
             "one item, or one for each role",
         )
-        limits = Limits(self.endpoint_seconds, self.endpoint_concurrency)
+        patience = max(Limits.outage_seconds, self.endpoint_seconds)
+        limits = Limits(self.endpoint_seconds, self.endpoint_concurrency, patience)
         players = {}
         for number, role in enumerate(roles):
             url, model = (items[number % len(items)] for items in given)

@@ -51,7 +51,7 @@ class Service:
         self._limits, self._cache, self._headers = limits, cache, dict(headers or {})
         self._places = threading.Semaphore(limits.concurrency)
         self._failing_since: float | None = None
-        self._last_failure = 0.0
+        self._last_failure = self._last_success = 0.0
         self._fresh = False
 
     def check(self, probe: Callable[[], object]) -> None:
@@ -95,7 +95,7 @@ class Service:
                     )
                 if status == 200:
                     value = read(json.loads(body))
-                    self._failing_since = None
+                    self._failing_since, self._last_success = None, time.monotonic()
                     return value
             except web.Failed as error:
                 problem = str(error)
@@ -116,7 +116,7 @@ class Service:
                 time.sleep(min(pause, _LONGEST_PAUSE))
         # Failures far apart, with nothing asked between them, are not one outage.
         if not self._failing_since or started - self._last_failure > limits.outage_seconds:
-            self._failing_since = started
+            self._failing_since = max(started, self._last_success)
         since, self._last_failure = self._failing_since or started, time.monotonic()
         require(
             time.monotonic() - since < limits.outage_seconds,

@@ -82,7 +82,7 @@ def test_packed_and_shared_equals_unpacked_and_repeated(loss_mean):
     [
         (320, True, 2, {}),
         (144, False, 2, {}),
-        (92, True, 5, {}),
+        (92, True, 4, {}),
         (92, False, 1, EIGHT),
         (40, True, 4, EIGHT),
         pytest.param(40, False, 2, {"fsdp": 8}, marks=pytest.mark.slow),

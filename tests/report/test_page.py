@@ -8,14 +8,14 @@ import time
 import pytest
 from etils import epath
 
-from marsjax import cli
+from marsjax import Group, Role, cli
 from marsjax.report.page import Page, ReportConfig
 from marsjax.rollout.ledger import Finished
 from marsjax.rollout.scripted import ScriptedSampler, play_through
 from marsjax.systems.research import Research
 from marsjax.systems.svc import SolverVerifierCorrector
 from tests.conftest import unavailable
-from tests.support.scripted import TASK, first_word
+from tests.support.scripted import TASK, first_word, user
 
 HOSTILE = '</script><script>window.ran = 1</script><img src=x onerror="window.ran = 1"> $run <!--'
 pytestmark = pytest.mark.browser
@@ -122,6 +122,20 @@ def test_research_is_drawn_from_system_2_through_its_searches_to_its_readers(vis
     drawn = outline(page)
     assert [drawn.count(row) for row in ("0 system2", "1 system2", "2 system1")] == [4, 4, 4]
     assert page.locator("summary", has_text="turn 1").filter(has_text="<search>sums").count() == 4
+
+
+def test_a_revision_whose_parent_reviews_its_own_draft_is_drawn(visit, tmp_path):
+    class Revise:
+        async def rollout(self, ctx, task):
+            [draft] = await ctx.generate(Role("writer"), [user("?")])
+            [review] = await ctx.generate(Role("critic"), [user("?")], parent=draft)
+            [final] = await ctx.generate(Role("writer"), [draft, user("!")], parent=review)
+            for turn in (review, final):
+                ctx.emit(Group.score([turn], [1]))
+
+    folder = write_run(tmp_path, [records(Revise(), lambda *_: "a", 0)])
+    (folder / "eval.jsonl").write_text('{"step": 0, "accuracy": NaN}')
+    assert outline(visit(folder)) == ["0 writer", "1 writer", "2 critic"]
 
 
 def test_model_and_web_text_stays_text(visit, tmp_path):

@@ -13,7 +13,7 @@ from marsjax.run.hosts import Hosts
 from marsjax.run.policy import PlayConfig, Policy, play_flags
 from marsjax.run.transcripts import Transcripts
 from tests.support import tiny_research
-from tests.support.commands import read_rows
+from tests.support.commands import ROOT, read_rows
 from tests.support.models import assert_trees_close
 from tests.support.servers import completion, serve
 
@@ -172,3 +172,34 @@ def test_ask_lists_a_research_answers_sources_as_plain_text(monkeypatch, tmp_pat
     printed = capsys.readouterr().out
     assert "\nsystem1 (" in printed and "\x1b" not in printed
     assert printed.endswith("sources\n  A page\\x1b]0;title\\x07 https://example.org/a\n\n")
+
+
+def test_a_graders_outage_is_tried_again_and_edited_code_is_not_mistaken_for_the_old(
+    evaluate, tmp_path, capsys
+):
+    (down := tmp_path / "down").touch()
+    source = f"import os\ndef grade(text, answers):\n    if os.path.exists({str(down)!r}):\n"
+    (code := tmp_path / "mine.py").write_text(source + "        raise TimeoutError\n    return 1\n")
+    flags = f"--grader={code}:grade", "--eval_tasks=1"
+    assert evaluate("out", *flags) == 1 and "samples failed" in capsys.readouterr().err
+    down.unlink()
+    assert evaluate("out", *flags) == 0 and "skipped" not in capsys.readouterr().out
+    code.write_text(code.read_text().replace("return 1", "return 0"))
+    assert evaluate("out", *flags) == 1 and "the system's code" in capsys.readouterr().err
+
+
+def test_a_verifier_that_never_ran_is_reported_and_earlier_files_keep_their_scores(
+    evaluate, tmp_path, capsys
+):
+    for name in "ab":
+        data = f"--eval_data={tmp_path}/{name}.jsonl"
+        assert evaluate("out", "--verifier_max_prompt_tokens=1", data) == 0
+        assert "went on without a verifier turn" in capsys.readouterr().err
+    assert len(json.loads((tmp_path / "out/scores.json").read_text())["files"]) == 2
+
+
+def test_a_run_passes_on_no_grader_that_it_did_not_choose(unbroken):
+    own = f"--system={ROOT}/examples/coder.py:Coder"
+    flags = play_flags([f"--run_dir={unbroken[0]}", own], PlayConfig)
+    assert flags.build()["system"].grader.__name__ == "all_passed"
+    assert not {"grader", "reward"} & flags.as_text().keys()

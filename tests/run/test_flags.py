@@ -82,7 +82,7 @@ def test_the_resolved_flags_give_the_same_run(tmp_path):
     (path := tmp_path / "flags.txt").write_text(text, encoding="utf-16")
     assert built(train_flags([f"--flagfile={path}"])) == built(flags)
     assert built(flags).system.solver.stop == ("\n\n", ", ")
-    assert flags.as_text()["grader"] == "marsjax:grade_math"
+    assert "grader" not in flags.as_text() and "marsjax:grade_math" in flags.help()
 
 
 def test_a_users_system_brings_its_own_flags(custom):

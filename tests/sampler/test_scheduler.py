@@ -70,3 +70,20 @@ def test_any_load_finishes_and_every_sequence_reads_its_own_prefix(seed):
 def test_a_cache_too_small_for_one_sequence_is_refused_at_the_start():
     with pytest.raises(MarsjaxError, match="cache_tokens=23 cannot hold"):
         plan_shapes(SamplerConfig(cache_tokens=23), 1, LONGEST, 0)
+
+
+def test_a_next_turn_goes_elsewhere_when_its_own_replica_has_no_pages():
+    config = SamplerConfig(slots=4, decode_steps=1, page_size=1, cache_tokens=LONGEST)
+    scheduler = Scheduler(plan_shapes(config, 2, LONGEST, 0))
+
+    def add(serial, prompt):
+        scheduler.add(new := Sequence(Request((serial, 0), "role", prompt, 1, 0, 4), 0, Reply()))
+        return new
+
+    first, other, _ = add(0, (1, 1)), add(1, (2, 2, 2)), add(2, (3,) * 18)
+    for _ in range(3):
+        scheduler.plan()
+        first.reply.tokens.append(5)
+    scheduler.remove({first, other})
+    turn = add(3, (*first.tokens, *[6] * 10))
+    assert scheduler.plan()[1].decodes == [turn]
