@@ -58,7 +58,7 @@ if grep -qs '^process 0 of' marsjax.log || ! grep -qs '^process [0-9]* of' marsj
   lines=$(cat marsjax.log 2> /dev/null | wc -l) shown=$(cat marsjax.shown 2> /dev/null || echo 0)
   head -n "$lines" marsjax.log 2> /dev/null | tail -n "+$((shown + 1))"
   echo "$lines" > marsjax.shown
-elif test "$state" != running && test "$state" != 0; then tail -n 3 marsjax.log; fi
+else case "$state" in running | 0 | 143) ;; *) tail -n 3 marsjax.log ;; esac; fi
 echo "{MARK}$state"
 """
 

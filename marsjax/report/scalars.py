@@ -1,9 +1,15 @@
-"""A run's logs as TensorBoard's event files."""
+"""A run's logs as TensorBoard's event files.
 
-import tempfile
+They are encoded here. tensorboardX imports torch where that is installed, and waits for ever once
+a write has failed. The field numbers are those of TensorFlow's event.proto and summary.proto.
+"""
+
+import struct
 import time
-from pathlib import Path
+from typing import Any
 
+import google_crc32c
+import numpy as np
 from etils import epath
 
 from marsjax import storage
@@ -21,24 +27,48 @@ class Scalars:
         self._files = 0
 
     def update(self) -> None:
-        from tensorboardX import SummaryWriter  # only training needs it
-
         target = self._folder / "tensorboard"
         rows = {log: log_rows(self._folder / log)[self._written[log] :] for log in _PREFIXES}
-        with storage.writing(target), tempfile.TemporaryDirectory() as draft:
+        events = [_event(row, prefix) for log, prefix in _PREFIXES.items() for row in rows[log]]
+        with storage.writing(target):
             if not self._files:  # they may hold steps that a resumed run takes again
                 for old in target.glob("*.marsjax"):
                     old.unlink()
-            if not any(rows.values()):
+            if not events:
                 return
-            with SummaryWriter(draft) as writer:
-                for log, prefix in _PREFIXES.items():
-                    for row in rows[log]:
-                        for name, value in row.items():
-                            if name != "step" and isinstance(value, int | float):
-                                writer.add_scalar(prefix + name, value, row["step"])
+            header = _nested(3, b"brain.Event:2")
             name = f"events.out.tfevents.{int(time.time())}.{self._files:06d}.marsjax"
             with storage.replacing(target / name) as file:
-                file.write(next(Path(draft).iterdir()).read_bytes())
+                file.writelines(map(_record, [header, *events]))
         self._files += 1
         self._written = {log: self._written[log] + len(rows[log]) for log in rows}
+
+
+def _event(row: dict[str, Any], prefix: str) -> bytes:
+    values = b"".join(
+        _nested(1, _nested(1, (prefix + name).encode(errors="replace")) + _float(2, value))
+        for name, value in row.items()
+        if name != "step" and isinstance(value, int | float)
+    )
+    return _varint(2 << 3) + _varint(row["step"]) + _nested(5, values)
+
+
+def _record(event: bytes) -> bytes:
+    timed = struct.pack("<Bd", 1 << 3 | 1, time.time()) + event
+    record = b""
+    for part in (struct.pack("<Q", len(timed)), timed):
+        crc = google_crc32c.value(part)
+        record += part + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+    return record
+
+
+def _nested(field: int, content: bytes) -> bytes:
+    return _varint(field << 3 | 2) + _varint(len(content)) + content
+
+
+def _float(field: int, value: float) -> bytes:
+    return _varint(field << 3 | 5) + np.array(value, "<f4").tobytes()
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)

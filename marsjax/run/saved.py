@@ -1,5 +1,6 @@
 """A run folder, opened for reading. It takes no claim, so the run may still be going."""
 
+import functools
 import re
 from typing import Any
 
@@ -22,7 +23,11 @@ class SavedRun:
             ) from error
         # A value may have several lines, as an instruction does.
         self.arguments = re.split(r"\r?\n(?=--\w+=)", text.strip("\r\n"))
-        self.checkpoints = Checkpoints(self.path / "checkpoints", CheckpointConfig())
+
+    @functools.cached_property
+    def checkpoints(self) -> Checkpoints:
+        """Not before the hosts have joined, since Orbax looks for devices."""
+        return Checkpoints(self.path / "checkpoints", CheckpointConfig())
 
     def flag(self, name: str) -> str:
         values = dict(argument.partition("=")[::2] for argument in self.arguments)

@@ -23,6 +23,7 @@ EVERYTHING = Objective(
     mastered_probability=0.002,
     mastered_entropy=5.0,
 )
+ALONE = pytest.mark.slow, pytest.mark.extended
 fused = pytest.mark.parametrize("backend", ["xla", "interpret"])
 
 
@@ -85,11 +86,11 @@ def test_the_reference_worked_by_hand():
 @pytest.mark.parametrize(
     "objective",
     [
-        pytest.param(Objective(), marks=pytest.mark.slow),
-        pytest.param(Objective(clip_low=0.1, clip_high=0.5), marks=pytest.mark.slow),
-        pytest.param(Objective(kl_weight=0.3), marks=pytest.mark.slow),
-        pytest.param(Objective(entropy_bonus=0.2), marks=pytest.mark.slow),
-        pytest.param(Objective(importance_cap=1.5), marks=pytest.mark.slow),
+        pytest.param(Objective(), marks=ALONE),
+        pytest.param(Objective(clip_low=0.1, clip_high=0.5), marks=ALONE),
+        pytest.param(Objective(kl_weight=0.3), marks=ALONE),
+        pytest.param(Objective(entropy_bonus=0.2), marks=ALONE),
+        pytest.param(Objective(importance_cap=1.5), marks=ALONE),
         EVERYTHING,
     ],
 )

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 
 
 def compile_loss(*flags):
-    result = run_script("benchmarks/loss.py", "--no-plain", *flags, timeout=600)
+    result = run_script("benchmarks/loss.py", "--no-plain", *flags, timeout=600, optimized=True)
     assert result.returncode == 0, result.stderr[-3000:]
     return json.loads(result.stdout.splitlines()[-1])
 
@@ -30,6 +30,7 @@ def test_full_size_on_every_generation():
         assert row["products"] == 4
 
 
+@pytest.mark.extended
 @needs_tpu_compiler
 def test_ragged_float32_and_sharded():
     flags = "--tokens=300", "--hidden=576", "--vocab=49154", "--dtype=float32", "--sharded"

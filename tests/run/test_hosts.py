@@ -49,7 +49,7 @@ def log(folder, index):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("system", SYSTEMS)
+@pytest.mark.parametrize("system", ["svc", pytest.param("research", marks=pytest.mark.extended)])
 def test_two_processes_match_one(system, tmp_path, monkeypatch):
     monkeypatch.setattr("marsjax.systems.research_prompts.read_move", tiny_research.read_move)
     flags = [*SYSTEMS[system], STEADY]
@@ -98,8 +98,15 @@ def test_sigterm_to_either_host_saves_and_ends_both_and_one_host_goes_on(tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", [0, 1])
-@pytest.mark.parametrize("fate", ["killed", "stalled"])
+@pytest.mark.parametrize(
+    ("fate", "victim"),
+    [
+        ("killed", 0),
+        ("stalled", 1),
+        pytest.param("killed", 1, marks=pytest.mark.extended),
+        pytest.param("stalled", 0, marks=pytest.mark.extended),
+    ],
+)
 def test_losing_either_host_ends_the_other_with_an_error(fate, victim, tmp_path):
     flags = "--flagfile=smoke", "--steps=9999", "--eval_data="
     with two_hosts(tmp_path, [*flags, f"--stall_seconds={STALL_SECONDS}"]) as processes:

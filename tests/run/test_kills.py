@@ -13,7 +13,11 @@ from tests.support import tiny_research
 from tests.support.processes import running
 from tests.support.runs import assert_no_group_lost_or_repeated, logged_groups, untimed
 
-SYSTEMS = {"svc": ["--flagfile=smoke"], "research": tiny_research.WITH_SEARCH}
+SYSTEMS = {
+    "svc": ["--flagfile=smoke"],
+    # Its replies are a few tokens long, so only short chunks leave some of them partial.
+    "research": [*tiny_research.WITH_SEARCH, "--decode_steps=1", "--max_open_tasks=5"],
+}
 STEPS_A_KILL = 4
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("system", SYSTEMS)]
 

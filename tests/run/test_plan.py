@@ -57,8 +57,8 @@ def blueprint_of(flags, devices):
     [
         ("marsrl_30b", "v5p:4x4x4"),
         ("mars_8b", "v6e:4x8"),
-        ("marsrl_4b", "v4-32"),
-        ("marsrl_4b", "v6e-16"),
+        pytest.param("marsrl_4b", "v4-32", marks=pytest.mark.extended),
+        pytest.param("marsrl_4b", "v6e-16", marks=pytest.mark.extended),
         ("quickstart", "v5e:2x2"),
     ],
 )
@@ -66,7 +66,7 @@ def test_two_layers_of_each_recipe_compile(name, topology, recipe, tmp_path, mon
     monkeypatch.setenv("JAX_OPTIMIZATION_LEVEL", "O1")  # less tuning, in less time
     flags, output = recipe(name, num_hidden_layers=2), tmp_path / "plan.json"
     target = f"--topology={topology}", f"--output={output}", "--groups_per_update=8"
-    result = run_script("launch/plan.py", *flags, *target, timeout=1400)
+    result = run_script("launch/plan.py", *flags, *target, timeout=1400, optimized=True)
     assert result.returncode == 0 and "It fits" in result.stdout, result.stderr[-3000:]
     programs = json.loads(output.read_text())["programs"]
     gradient, decode = (" ".join(programs[each]["kernels"]) for each in ("gradient", "decode"))
@@ -132,9 +132,9 @@ def test_an_unknown_topology_is_refused(name):
 def test_estimates_worked_by_hand():
     blueprint = blueprint_of(["--flagfile=smoke"], 1)
     work = estimates.learner_work(blueprint, [estimates.Lengths(10, [4, 6])])
-    # Two layers of four heads of size 8; one row of 256; forward, again, and 2.5 for the gradient.
+    # Two layers of four heads of size 8; two blocks of 128; forward, again, and 2.5 for the gradient.
     assert work.useful_attention == 3 * 256 * (50 + 4 * 12 + 6 * 13)
-    assert work.executed_attention == 4.5 * 256 * 256**2
+    assert work.executed_attention == 4.5 * 256 * 2 * 128**2
 
 
 def test_the_cache_takes_the_memory_that_is_left(recipe, monkeypatch):

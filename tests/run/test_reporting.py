@@ -3,7 +3,6 @@
 import struct
 
 import pytest
-from tensorboardX.proto.event_pb2 import Event
 
 from marsjax import cli
 from tests.support.commands import read_rows
@@ -11,11 +10,16 @@ from tests.support.runs import train
 
 
 def scalars(run_dir, tag):
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.record_writer import masked_crc32c
+
     found = []
     for path in sorted(run_dir.glob("tensorboard/events.*")):
         data = path.read_bytes()
         while data:  # a record is a length, a checksum, an event and a checksum
-            [size] = struct.unpack_from("<Q", data)
+            size, first = struct.unpack_from("<QI", data)
+            [second] = struct.unpack_from("<I", data, 12 + size)
+            assert (first, second) == (masked_crc32c(data[:8]), masked_crc32c(data[12 : 12 + size]))
             event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
             found += [(event.step, v.simple_value) for v in event.summary.value if v.tag == tag]
     return found

@@ -94,6 +94,7 @@ def test_evaluating_does_not_change_what_is_learnt(unbroken, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_checkpoint_goes_on_over_eight_devices_as_it_would_on_one(unbroken, halfway):
     # With room for every reply on either mesh, both are scheduled alike.
     again = shutil.copytree(halfway, halfway.with_name("again"))
@@ -199,6 +200,7 @@ def test_the_quickstart_takes_an_update_on_gsm8k(smollm, shared_data, tmp_path):
         *short,
         f"--run_dir={tmp_path}",
         timeout=900,
+        optimized=True,
     )
     assert result.returncode == 0, result.stderr
     [row] = read_rows(tmp_path / "metrics.jsonl")

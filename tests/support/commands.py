@@ -18,7 +18,7 @@ def needs_tpu_compiler(test):
     return pytest.mark.tpu_compiler(absent(test))
 
 
-def run_script(script, *arguments, timeout=300, cwd=None):
+def run_script(script, *arguments, timeout=300, cwd=None, optimized=False):
     return subprocess.run(
         [sys.executable, str(ROOT / script), *arguments],
         capture_output=True,
@@ -28,7 +28,7 @@ def run_script(script, *arguments, timeout=300, cwd=None):
         env={
             **os.environ,
             "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # tests run side by side
-            "JAX_DISABLE_MOST_OPTIMIZATIONS": "0",
+            "JAX_DISABLE_MOST_OPTIMIZATIONS": str(int(not optimized)),
         },
     )
 
