@@ -27,7 +27,7 @@ sys.path.insert(0, str(ROOT))
 from marsjax import environment, storage
 
 if __name__ == "__main__":
-    environment.restart_with_huge_pages()  # which the peers inherit
+    environment.restart_with_tuned_malloc()  # which the peers inherit
 environment.prepare()
 
 from benchmarks.trainers.work import PROMPTS, Work

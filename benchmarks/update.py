@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from marsjax import environment
 
 if __name__ == "__main__":
-    environment.restart_with_huge_pages()
+    environment.restart_with_tuned_malloc()
 environment.prepare()
 
 import jax

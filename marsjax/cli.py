@@ -22,7 +22,7 @@ _COMMANDS = {
 
 def launch(*command: str) -> NoReturn:
     """As a process of its own, with the rest of the command line."""
-    environment.restart_with_huge_pages()
+    environment.restart_with_tuned_malloc()
     sys.exit(main([*command, *sys.argv[1:]]))
 
 

@@ -4,11 +4,10 @@ import glob
 import importlib.util
 import os
 import sys
-from pathlib import Path
 
 _TPU_FILES = ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*")
 _GPU_FILES = ("/dev/nvidia*", "/dev/dxg", "/dev/kfd")
-_HUGE_PAGES = "/sys/kernel/mm/transparent_hugepage/enabled"
+_MALLOC = "hugetlb=1", "mmap_max=0", "arena_max=1", f"trim_threshold={2**40}"
 
 
 def has_tpu() -> bool:
@@ -35,13 +34,12 @@ def prepare() -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 
-def restart_with_huge_pages() -> None:
-    """Runs this program again, where its arrays will live in the CPU's memory. Call it first.
+def restart_with_tuned_malloc() -> None:
+    """Runs this program again, if its arrays will live in the CPU's memory. Call it first.
 
-    The kernel clears each large array page by page. glibc can ask for larger pages, but reads
-    that setting only as a process starts.
+    glibc hands each large array back to the kernel, which clears it again page by page. It can
+    keep them, and ask for huge pages, but it reads those settings only as a process starts.
     """
-    on_request = os.path.exists(_HUGE_PAGES) and "[madvise]" in Path(_HUGE_PAGES).read_text()
-    if on_request and "GLIBC_TUNABLES" not in os.environ and not has_accelerator():
-        os.environ["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
+    if sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ and not has_accelerator():
+        os.environ["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{setting}" for setting in _MALLOC)
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
