@@ -16,6 +16,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from marsjax import environment
 
+if __name__ == "__main__":
+    environment.restart_with_tuned_malloc()
 environment.prepare()
 
 import jax

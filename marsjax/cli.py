@@ -22,8 +22,10 @@ _COMMANDS = {
 
 def launch(*command: str) -> NoReturn:
     """As a process of its own, with the rest of the command line."""
-    environment.restart_with_tuned_malloc()
-    sys.exit(main([*command, *sys.argv[1:]]))
+    arguments = [*command, *sys.argv[1:]]
+    if arguments[1:] and "--help" not in arguments:
+        environment.restart_with_tuned_malloc()
+    sys.exit(main(arguments))
 
 
 def main(arguments: Sequence[str]) -> int:
