@@ -6,6 +6,7 @@ from tests.support.commands import run_script
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_accelerator_benchmark_passes_on_a_cpu():
     result = run_script("benchmarks/accelerator.py", timeout=600)
     assert result.returncode == 0, result.stdout + result.stderr[-3000:]

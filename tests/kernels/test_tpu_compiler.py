@@ -16,14 +16,12 @@ def compile_loss(*flags):
 
 
 @needs_tpu_compiler
-def test_full_size_on_every_generation():
-    results = compile_loss()
-    assert {chip: row["cores"] for chip, row in results.items()} == {
-        "v4": 2,
-        "v5e": 1,
-        "v5p": 2,
-        "v6e": 1,
-    }
+@pytest.mark.parametrize(
+    "cores", [{"v4": 2, "v5e": 1}, pytest.param({"v5p": 2, "v6e": 1}, marks=pytest.mark.extended)]
+)
+def test_full_size_on_every_generation(cores):
+    results = compile_loss("--chips", *cores)
+    assert {chip: row["cores"] for chip, row in results.items()} == cores
     for row in results.values():
         assert row["kernels"] == 2
         assert row["temporaries_gib"] + row["outputs_gib"] <= 3.5

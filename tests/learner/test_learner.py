@@ -180,7 +180,11 @@ def test_schedules(schedule, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", [{}, {"fsdp": 2, "tensor": 2}], ids=["one", "four"])
+@pytest.mark.parametrize(
+    "shape",
+    [{}, pytest.param({"fsdp": 2, "tensor": 2}, marks=pytest.mark.extended)],
+    ids=["one", "four"],
+)
 def test_an_update_through_splash_in_interpret_mode(shape):
     on = device("interpret", remat=True, attention="interpret", **shape)
     assert_trees_close(packed_gradient(on, 320)[0], unpacked_gradient("token"), 1e-4)

@@ -148,6 +148,7 @@ def test_bad_host_flags(settings, cause):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_two_hosts_evaluate_a_checkpoint(unbroken, tmp_path):
     shutil.copytree(unbroken[0], tmp_path / "run")
     flags = "evaluate", "--samples=4", "--mesh=fsdp=2,tensor=2"

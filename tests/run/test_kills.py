@@ -19,7 +19,7 @@ SYSTEMS = {
     "research": [*tiny_research.WITH_SEARCH, "--decode_steps=1", "--max_open_tasks=5"],
 }
 STEPS_A_KILL = 4
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("system", SYSTEMS)]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -57,6 +57,7 @@ def _steps(output):
 
 
 @pytest.mark.filterwarnings("ignore:Sharding info not provided")
+@pytest.mark.parametrize("system", SYSTEMS)
 def test_a_killed_run_ends_as_an_unbroken_one_bit_for_bit(system, kills, tmp_path):
     steps = STEPS_A_KILL * (kills + 2)
     flags = [*SYSTEMS[system], f"--steps={steps}", "--checkpoint_every=1", "--eval_data="]
@@ -74,6 +75,7 @@ def test_a_killed_run_ends_as_an_unbroken_one_bit_for_bit(system, kills, tmp_pat
     np.testing.assert_equal(*(jax.device_get(ocp.PyTreeCheckpointer().restore(s)) for s in states))
 
 
+@pytest.mark.parametrize("system", ["svc", pytest.param("research", marks=pytest.mark.extended)])
 def test_kills_between_saves_in_the_middle_of_decoding_lose_no_group(system, kills, tmp_path):
     flags = [*SYSTEMS[system], f"--steps={STEPS_A_KILL * (kills + 2)}", "--eval_data="]
     often = "--nodeterministic", "--checkpoint_minutes=0.0002", "--run_dir=run"

@@ -49,6 +49,7 @@ def test_the_merged_export_and_the_loaded_run_are_the_trained_policy(adapted, tm
         assert_trees_close(system._driver._sampler._device._weights, learning.weights, 0)
 
 
+@pytest.mark.extended
 def test_one_bfloat16_base_serves_sampler_learner_and_reference_on_any_mesh(tmp_path):
     flags = "--dtype=bfloat16", "--mesh=fsdp=2,tensor=2", "--steps=1"
     run = training(tmp_path, *LORA, *flags, devices=4)

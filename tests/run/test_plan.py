@@ -59,7 +59,7 @@ def blueprint_of(flags, devices):
         ("mars_8b", "v6e:4x8"),
         pytest.param("marsrl_4b", "v4-32", marks=pytest.mark.extended),
         pytest.param("marsrl_4b", "v6e-16", marks=pytest.mark.extended),
-        ("quickstart", "v5e:2x2"),
+        pytest.param("quickstart", "v5e:2x2", marks=pytest.mark.extended),
     ],
 )
 def test_two_layers_of_each_recipe_compile(name, topology, recipe, tmp_path, monkeypatch):
