@@ -1,6 +1,6 @@
 """What pipelining buys: `svc` on the real engine, with long-tailed reply lengths.
 
-    python benchmarks/pipeline.py [--updates 12] [other flags of train ...]
+    python benchmarks/pipeline.py [--updates 4] [other flags of train ...]
 
 The model is the tiny one, so wall time is mostly the host's; an accelerator pays for decode steps.
 Each reply's length is drawn from its request's seed before it is sampled, log-normal with a median
@@ -103,7 +103,7 @@ def measure(flags: list[str]) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--updates", type=int, default=12)
+    parser.add_argument("--updates", type=int, default=4)
     options, more = parser.parse_known_args()
     measure([*COMMON, *MODES["synchronous"], *more, "--steps=2"])  # compiles
     print("The first four figures are for 1,000 trained tokens.")
