@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,7 +20,11 @@ from marsjax.run.policy import PlayConfig, Policy, opened, play_flags
 from marsjax.run.transcripts import FORMAT_VERSION, Key, Transcripts
 from marsjax.storage import digest, read_rows
 
-_CHANGES_NO_SCORE = re.compile(r"\w+_(seconds|concurrency)|cache_dir|endpoint_url")
+# A sample that meets an outage is played again. Not --request_seconds: a slow page is left out.
+_CHANGES_NO_SCORE = {
+    *("endpoint_url", "endpoint_seconds", "endpoint_concurrency"),
+    *("request_concurrency", "outage_seconds", "cache_dir"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +75,7 @@ def main(arguments: Sequence[str]) -> None:
 def _folder(flags: Flags, config: EvaluateConfig, policy: Policy) -> Transcripts:
     """More samples, tasks or files go on in the same folder. Anything else needs another."""
     changed = flags.as_text("system", "sampling", "endpoints", changed_only=True)
-    identity = {f"--{k}": text for k, text in changed.items() if not _CHANGES_NO_SCORE.fullmatch(k)}
+    identity = {f"--{k}": text for k, text in changed.items() if k not in _CHANGES_NO_SCORE}
     identity |= {
         "--system": config.run.system.rpartition(":")[2],
         "--seed": str(config.run.seed),

@@ -188,6 +188,16 @@ def test_a_graders_outage_is_tried_again_and_edited_code_is_not_mistaken_for_the
     assert evaluate("out", *flags) == 1 and "the system's code" in capsys.readouterr().err
 
 
+def test_a_time_limit_that_changes_scores_needs_another_folder(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr("marsjax.systems.research_prompts.read_move", tiny_research.read_move)
+    (flagfile := tmp_path / "flags").write_text("\n".join(tiny_research.FLAGS))
+    command = ["evaluate", f"--flagfile={flagfile}", f"--output={tmp_path}/out", "--eval_tasks=1"]
+    command += ["--eval_data=facts_test", tiny_research.WITH_SEARCH[-1]]
+    assert cli.main(command) == cli.main([*command, "--outage_seconds=7"]) == 0
+    assert cli.main([*command, "--python_seconds=7"]) == 1
+    assert "differs in --python_seconds;" in capsys.readouterr().err
+
+
 def test_a_verifier_that_never_ran_is_reported_and_earlier_files_keep_their_scores(
     evaluate, tmp_path, capsys
 ):
