@@ -230,23 +230,16 @@ def weight_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     return {name: p.get_value().shape for name, p in Decoder(config)._params().items()}
 
 
-def weight_shardings(
-    config: ModelConfig, mesh: Mesh, layout: meshes.Layout
-) -> dict[str, NamedSharding]:
-    return {
-        name: meshes.weight_sharding(mesh, param.logical_axes, layout)
-        for name, param in Decoder(config)._params().items()
-    }
-
-
 def abstract_weights(
     config: ModelConfig, mesh: Mesh, layout: meshes.Layout, dtype: DTypeLike = jnp.float32
 ) -> dict[str, jax.ShapeDtypeStruct]:
     """Shapes and shardings, as a forward pass in `dtype` would hold them."""
     shapes = {k: jax.ShapeDtypeStruct(v, jnp.float32) for k, v in weight_shapes(config).items()}
     cast = jax.eval_shape(lambda weights: for_inference(weights, dtype), shapes)
-    shardings = weight_shardings(config, mesh, layout)
-    return {name: weight.update(sharding=shardings[name]) for name, weight in cast.items()}
+    return {
+        name: cast[name].update(sharding=meshes.weight_sharding(mesh, param.logical_axes, layout))
+        for name, param in Decoder(config)._params().items()
+    }
 
 
 def for_inference(weights: Weights, dtype: DTypeLike) -> Weights:

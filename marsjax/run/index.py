@@ -22,6 +22,7 @@ class IndexConfig(Options):
         "", "JSON Lines, JSON, CSV, TSV, parquet, text, Markdown, HTML or PDF, or a folder."
     )
     output: str = option("", "The index's folder, which must not exist yet.")
+    cache_dir: str = option("", "For a copy of a remote corpus; by default ~/.cache/marsjax.")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -33,7 +34,7 @@ def main(arguments: Sequence[str]) -> None:
     require(config.corpus and config.output, "index needs --corpus and --output")
     source, output = config.corpus, config.output
     if storage.is_remote(source):
-        source = str(storage.local_copy(epath.Path(source), storage.cache_root()))
+        source = str(storage.local_copy(epath.Path(source), storage.cache_root(config.cache_dir)))
     if storage.is_remote(output):
         require(not epath.Path(output).exists(), f"{output} already exists; choose another")
         with tempfile.TemporaryDirectory() as folder:

@@ -73,9 +73,10 @@ class Policy:
         self.run = SavedRun(source.run_dir) if source.run_dir else None
         self.step, self._checksums, lora = None, {}, LoraConfig()
         if self.run:
-            # A run that is still going may save while the hosts look.
-            self.step = hosts.start(self.run.checkpoint(source.step)[0])
-            _, host = self.run.checkpoint(self.step)
+            step, host = self.run.checkpoint(source.step)
+            self.step = hosts.start(step)
+            if self.step != step:  # the run is still going, and saved while the hosts looked
+                _, host = self.run.checkpoint(self.step)
             self._model, lora = self.run.source_model(host, source.model), lora_of(host)
             self._checksums = host["checksums"]
         else:
