@@ -35,7 +35,7 @@ from marsjax.models.source import Model, open_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPES = {"short": (32, 24), "long": (256, 32)}
-STEPS = {"short": 5, "long": 3}
+STEPS = {"short": 4, "long": 2}
 REQUIREMENTS = {
     "trl": ("3.11", ["torch==2.13.0", "trl==1.20.0"]),
     "tunix": ("3.12", ["google-tunix==0.1.8"]),
@@ -43,10 +43,10 @@ REQUIREMENTS = {
 # The quickest found that fit in 24 GB. A micro-batch is in samples.
 SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
     "marsjax": {
-        "short": {"remat": False, "row_lengths": 864},
-        "long": {"remat": False, "row_lengths": 1008},
+        "short": {"remat": False, "row_lengths": 864, "cache_tokens": 1280},
+        "long": {"remat": False, "row_lengths": 504, "cache_tokens": 2304},
     },
-    "trl": {"short": {"micro_batch": 16}, "long": {"micro_batch": 4}},
+    "trl": {"short": {"micro_batch": 16}, "long": {"micro_batch": 2}},
     "tunix": {  # its vanilla_v2 rollout takes only Gemma 4
         "short": {"micro_batch": 32, "rollout": "vanilla", "logprob_chunk": 8},
         "long": {"micro_batch": 8, "rollout": "vanilla", "logprob_chunk": 8},
@@ -120,7 +120,8 @@ def make_work(model: Model, folder: Path, shape: str, steps: int) -> Work:
 def measure(python: Path, trainer: str, work: Work, scratch: Path) -> dict[str, Any]:
     (scratch / "work.json").write_text(json.dumps(dataclasses.asdict(work)))
     command = [python, "-m", f"benchmarks.trainers.with_{trainer}", scratch / "work.json"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)  # type: ignore[arg-type]
+    cold = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}  # a first step compiles
+    done = subprocess.run(command, cwd=ROOT, env=cold, capture_output=True, text=True)  # type: ignore[arg-type]
     if done.returncode:
         sys.exit(f"{trainer} failed with status {done.returncode}:\n{done.stderr[-3000:]}")
     lines = (line.partition(" ") for line in done.stdout.splitlines())

@@ -9,12 +9,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from marsjax import mesh as meshes
-from marsjax.kernels.products import precision_of
+from marsjax.kernels.products import KEPT, precision_of
 
 _CHUNK_TOKENS = 16_384
 """Gathered tokens at a time: enough to pay for reading the weights, and no more."""
@@ -22,7 +23,6 @@ _CHUNK_TOKENS = 16_384
 _ROWS, _INWARD, _OUTWARD = P(meshes.BATCH), P("expert", None, "tensor"), P("expert", "tensor")
 
 
-@functools.partial(jax.checkpoint, prevent_cse=False)  # saves two MLP-wide arrays, not five
 def gated(gate: Float[Array, "... mlp"], up: Float[Array, "... mlp"]) -> Float[Array, "... mlp"]:
     return jax.nn.silu(gate) * up
 
@@ -73,7 +73,7 @@ def _own_experts(weights: tuple[Array, ...], columns: list[Array]) -> Array:
 
     def grouped(rows: Array, matrices: Array) -> Array:
         out = jax.lax.ragged_dot(jnp.where(ours, rows, 0), matrices, sizes, precision_of(x.dtype))
-        return jnp.where(ours, out, 0)
+        return checkpoint_name(jnp.where(ours, out, 0), KEPT)
 
     rows = _permute(jnp.repeat(x, chosen.shape[1], 0), order, inverse)
     rows = grouped(gated(grouped(rows, gate), grouped(rows, up)), down)

@@ -42,7 +42,7 @@ def choose_kernel(backend: str, mesh: Mesh, hidden_size: int, dtype: DTypeLike) 
     if backend in ("pallas", "interpret"):
         tiles = logprobs_tpu.choose_tiles(chip, hidden_size, jnp.dtype(dtype).itemsize)
     else:
-        tiles = Tiles(256, 2048) if platform == "cpu" else Tiles(2048, 8192)
+        tiles = Tiles(256, 1024) if platform == "cpu" else Tiles(2048, 8192)
     return LossKernel(backend, mesh, tiles, chip)
 
 

@@ -4,10 +4,15 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 _FEW_TOKENS = 64
+
+KEPT = "kept"
+costly = jax.checkpoint_policies.save_only_these_names(KEPT)
+"""What a gradient keeps without `--remat`. The rest costs less to work out again than to store."""
 
 
 def precision_of(dtype: DTypeLike) -> jax.lax.Precision:
@@ -66,4 +71,8 @@ def _linear_backward(saved: tuple[Array, Array], d_y: Array) -> tuple[Array, Arr
     return einsum("rlo,oi->rli", d_y, weight), d_weight
 
 
-linear.defvjp(lambda x, weight: (linear(x, weight), (x, weight)), _linear_backward)
+def _linear_forward(x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
+    return checkpoint_name(linear(x, weight), KEPT), (x, weight)
+
+
+linear.defvjp(_linear_forward, _linear_backward)

@@ -9,9 +9,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from marsjax.kernels.products import product
+from marsjax.kernels.products import KEPT, product
 from marsjax.kernels.tree_blocks import HIDDEN, block_kinds, visible
 
 _MASKED = -1e30
@@ -75,6 +76,7 @@ def _forward(ends: Array, queries: Array, keys: Array, values: Array) -> tuple[A
         return (out / mass).astype(q.dtype), (peak + jnp.log(mass))[..., 0]
 
     out, log_mass = jax.lax.map(one_row, (jnp.arange(len(ends)), block_kinds(ends), queries))
+    out, log_mass = checkpoint_name((out, log_mass), KEPT)
     return out, (ends, queries, keys, values, out, log_mass)
 
 

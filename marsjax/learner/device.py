@@ -54,6 +54,9 @@ class LearnerDevice:
         self.state, norm, finite = programs.take_step(
             self.setup, self.state, gradient, np.float32(rate)
         )
+        # An accelerator wants the room for its cache. On a CPU, freeing it only fragments the heap.
+        if meshes.platform(self.setup.mesh) == "cpu":
+            self.gradient = programs.zeroed(self.setup, gradient)
         return float(norm), bool(finite)
 
     def _put(self, batch: Batch) -> Any:

@@ -60,6 +60,9 @@ def zeros_like(setup: Setup, weights: Weights) -> Weights:
     return _sharded(setup, jax.tree.map(jnp.zeros_like, weights))
 
 
+zeroed = jax.jit(zeros_like, static_argnums=0, donate_argnums=1, keep_unused=True)
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def frozen_copy(setup: Setup, weights: Weights) -> Weights:
     return _sharded(setup, for_inference(weights, setup.dtype))
@@ -79,8 +82,11 @@ def add_gradient(
         total, stats = grpo_loss(logp, entropy, batch.targets, setup.objective)
         return total, stats._replace(overruled=overruled)
 
-    results, gradient = jax.value_and_grad(loss, has_aux=True)(trainable(weights))
-    return _sharded(setup, jax.tree.map(jnp.add, total, gradient)), _replicated(setup, results)
+    # Each layer adds to the total in place, so that no second gradient is ever whole.
+    value, backward, stats = jax.vjp(loss, trainable(weights), has_aux=True)
+    sums = jax.tree.map(jax.new_ref, total)
+    backward.with_refs(sums)(jnp.ones_like(value))
+    return _sharded(setup, jax.tree.map(jax.freeze, sums)), _replicated(setup, (value, stats))
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)

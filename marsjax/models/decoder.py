@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from marsjax import mesh as meshes
 from marsjax.kernels.experts import gated, mix_experts
-from marsjax.kernels.products import linear, product
+from marsjax.kernels.products import costly, linear, product
 from marsjax.models.config import ModelConfig
 
 Weights = dict[str, Array]
@@ -209,7 +209,7 @@ class Decoder(nnx.Module):
         embedding = jax.lax.with_sharding_constraint(self.embedding[...], by_vocab)
         x = split(whole(embedding[tokens].astype(dtype)))
         (x, state), routing = jax.lax.scan(
-            jax.checkpoint(apply_layer, prevent_cse=False) if remat else apply_layer,
+            jax.checkpoint(apply_layer, prevent_cse=False, policy=None if remat else costly),
             (x, state),
             (jnp.arange(self.config.layers), self.layers, _swap_first_two(replay)),
         )

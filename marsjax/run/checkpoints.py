@@ -240,14 +240,17 @@ def shapes_of(state: TrainState) -> dict[str, list[int]]:
 
 def checksums_of(state: TrainState) -> Checksums:
     """TensorStore checks its indexes, but not the arrays themselves."""
-    sums, shapes = jax.device_get(_sum_bits(_named(state))), shapes_of(state)
-    return {name: {"shape": shapes[name], "sum": int(sums[name])} for name in shapes}
+    # One at a time, since a CPU copies an array to read its bits.
+    return {
+        name: {"shape": list(array.shape), "sum": int(_sum_bits(array))}
+        for name, array in _named(state).items()
+    }
 
 
 @jax.jit
-def _sum_bits(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    """Integers wrap without rounding, so every mesh gives the same sums."""
-    return {k: jax.lax.bitcast_convert_type(x, jnp.uint32).sum() for k, x in arrays.items()}
+def _sum_bits(array: jax.Array) -> jax.Array:
+    """Integers wrap without rounding, so every mesh gives the same sum."""
+    return jax.lax.bitcast_convert_type(array, jnp.uint32).sum()
 
 
 def _chunks(array: jax.Array) -> ocp.SaveArgs:
