@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from marsjax import environment
 from marsjax.errors import MarsjaxError, Stopped
+from marsjax.version import VERSION
 
 _COMMANDS = {
     "train": "train a system by GRPO",
@@ -33,6 +34,9 @@ def main(arguments: Sequence[str]) -> int:
     if command in ("-h", "--help"):
         print("usage: marsjax <command> [--flagfile=...] [--flag=value ...] [--help]\n")
         print("\n".join(f"  {name:10}{purpose}" for name, purpose in _COMMANDS.items()))
+        return 0
+    if command == "--version":
+        print(VERSION)
         return 0
     try:
         if command not in _COMMANDS:

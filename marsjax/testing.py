@@ -11,7 +11,7 @@ from marsjax.rollout.scripted import ScriptedSampler, Truncated, play_through
 __all__ = ["Played", "Truncated", "play"]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Played:
     result: Any
     groups: list[Group]
@@ -38,4 +38,4 @@ def play(
     if isinstance(result, Exception):
         raise result
     roles = dict.fromkeys(request.role for request in sampler.requests)
-    return Played(result, groups, {role: sampler.prompts(role) for role in roles})
+    return Played(result=result, groups=groups, prompts={r: sampler.prompts(r) for r in roles})

@@ -41,6 +41,11 @@ class Model(Outline):
     """Changes with the weights and with config.json, and not with where they lie."""
     folder: Path
 
+    @property
+    def revision(self) -> str:
+        """The hub's commit, which `name@revision` fetches again. Empty for any other source."""
+        return self.folder.name if self.folder.parent.name == "snapshots" else ""
+
     def small_files(self) -> list[Path]:
         """The config, the tokenizer, the template and the generation settings."""
         return sorted({path for pattern in _SMALL_FILES for path in self.folder.glob(pattern)})
@@ -98,10 +103,15 @@ def _find(name: str, patterns: list[str]) -> Path:
         return tiny_model_folder()
     require(not os.path.exists(folder), "this is a file; name the folder that holds config.json")
     require(not name.startswith((".", "/", "~")) and name.count("/") <= 1, "no such folder")
+    name, _, revision = name.partition("@")
     try:
         return Path(
             huggingface_hub.snapshot_download(
-                name, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=_Progress
+                name,
+                revision=revision or None,
+                allow_patterns=patterns,
+                ignore_patterns="*/*",
+                tqdm_class=_Progress,
             )
         )
     except Exception as error:  # the hub's, its HTTP client's and the disk's share no base

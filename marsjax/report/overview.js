@@ -59,10 +59,13 @@ function table(title, rows) {
 
 function scoreRows() {
   const estimate = (value) => value && `${shown(value.mean)} (${shown(value.low)} to ${shown(value.high)})`;
-  return run.scores.flatMap(({ step, files, folder }) => Object.entries(files ?? {}).flatMap(
+  const each = (settings) => (settings ?? "").split(/ (?=--)/);
+  const common = (setting) => run.scores.every((other) => each(other.settings).includes(setting));
+  const ownSettings = (settings) => each(settings).filter((s) => s.startsWith("--endpoint") || !common(s)).join(" ");
+  return run.scores.flatMap(({ step, files, settings, folder }) => Object.entries(files ?? {}).flatMap(
     ([data, file]) => Object.entries(file.answerers ?? {}).map(([who, row]) => ({
       step, data, who, tasks: row.n, k: file.samples, "avg@k": estimate(row.avg), "pass@k": estimate(row.pass),
-      "maj@k": estimate(row.majority), "tokens a sample": row.tokens, folder,
+      "maj@k": estimate(row.majority), "tokens a sample": row.tokens, settings: ownSettings(settings), folder,
     })),
   ));
 }

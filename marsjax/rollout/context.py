@@ -138,10 +138,9 @@ class Context:
         """The length of the prompt that `generate` would make of `messages`."""
         return len(self._stage.chat.encode(_with_history(tuple(messages))))
 
-    @property
-    def tool_format(self) -> str | None:
-        """The name "qwen" if the chat template asks for calls as JSON in <tool_call> tags."""
-        return None if self._stage.endpoints else self._stage.chat.tool_format
+    def tool_format(self, role: Role) -> str | None:
+        """The name "qwen" if the role's template asks for calls as JSON in <tool_call> tags."""
+        return None if role.name in self._stage.endpoints else self._stage.chat.tool_format
 
     def cite(self, title: str, source: str = "") -> None:
         """Names something that the task has read, for `marsjax ask` and the transcripts."""

@@ -9,7 +9,7 @@ from typing import Any
 from marsjax.rollout.turns import Turn
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Group:
     """Make one with `Group.score`. A turn stands for its whole conversation, and counts once."""
 
@@ -40,14 +40,19 @@ class Group:
         if len(roles := {turn.role for turn in turns}) > 1:
             raise ValueError(f"a group's turns must have one role, not {sorted(roles)}")
         values = tuple(None if reward is None else float(reward) for reward in rewards)
-        return cls(tuple(turns), values, _advantages(values), tuple(unparsed))
+        return cls(
+            turns=tuple(turns),
+            rewards=values,
+            advantages=_advantages(values),
+            unparsed=tuple(unparsed),
+        )
 
     def select(self, indices: Sequence[int]) -> "Group":
         """These members, repeats allowed, with the advantages that they had in the whole group."""
         if not len(indices):
             raise ValueError("a group needs at least one member")
-        columns: Any = (tuple(column[i] for i in indices) for column in vars(self).values())
-        return Group(*columns)
+        columns: Any = {name: tuple(each[i] for i in indices) for name, each in vars(self).items()}
+        return Group(**columns)
 
     @property
     def role(self) -> str:

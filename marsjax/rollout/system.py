@@ -43,7 +43,9 @@ class System(Options, abc.ABC):
 
     def final_answer(self, text: str) -> str:
         """The part of an answer that counts in a majority vote. An empty string abstains."""
-        return next(iter(final_answers(text)), "") if self.grader is grade_math else text.strip()
+        if self.grader is grade_math or "\\boxed{" in text:
+            return next(iter(final_answers(text)), "")
+        return text.strip()
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         """An evaluation's row, from the means of `evaluate`'s scores."""

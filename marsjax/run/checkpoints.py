@@ -145,7 +145,7 @@ class Checkpoints:
             array = jax.make_array_from_callback(
                 like.shape, like.sharding, lambda index: stored[index].read().result()
             )
-        if int(_sum_bits({"": array})[""]) != checksum:
+        if int(_sum_bits(array)) != checksum:
             raise Damaged(f"{path} is damaged ({name} is not as it was saved)")
         return array.astype(like.dtype)
 

@@ -26,7 +26,9 @@ class Claim:
     No clocks are compared. A run that was only frozen finds the other's claim, and stops.
     """
 
-    def __init__(self, folder: epath.Path) -> None:
+    def __init__(self, folder: epath.Path, flag: str = "--run_dir") -> None:
+        """`flag` is the one that names the folder."""
+        self._flag = flag
         self._path = folder / "claim.json"
         self._ours = {"host": socket.gethostname(), "pid": os.getpid(), "id": uuid.uuid4().hex}
         self._taken_by: dict[str, Any] = {}
@@ -96,4 +98,4 @@ class Claim:
     def _in_use(self, claim: dict[str, Any]) -> str:
         who = f" (process {claim.get('pid')} on {claim.get('host')})" if claim else ""
         folder = self._path.parent
-        return f"{folder} is in use by another run{who}; stop it, or choose another --run_dir"
+        return f"{folder} is in use by another run{who}; stop it, or choose another {self._flag}"

@@ -81,12 +81,13 @@ def _folder(flags: Flags, config: EvaluateConfig, policy: Policy) -> Transcripts
         "--seed": str(config.run.seed),
         "--dtype": config.run.dtype,
         "the weights": policy.digest,
+        "the chat template": policy.template_digest,
         "the system's code": digest(own_code(config.system)),
     }
     default = f"runs/evaluation-{digest(identity, 4)}"
     if policy.run:
         default = f"{policy.run.path}/evaluations/step_{policy.step}-{digest(identity, 4)}"
-    return Transcripts(folder_path(config.scoring.output or default), identity)
+    return Transcripts(folder_path(config.scoring.output or default), identity, policy.source)
 
 
 def _keys(task: Task, samples: int) -> list[Key]:
@@ -109,6 +110,7 @@ def _play(
         for serial, job in sorted(wanted.items())
         if not is_scored(folder.known.get(job[-1], {}).get("scores"))
     }
+    display.say(f"weights: {policy.source}")
     display.say(f"{folder.path}: {len(waiting):,} of {len(wanted):,} samples are left to play")
     if not waiting:
         return
@@ -168,8 +170,10 @@ def _conclude(
             if (count := scores.passes(rows)) in (settings.selected_passes or ()):
                 selected.append(_selected_row(task, count))
     earlier = next(iter(read_rows(folder.path / "scores.json")), {}).get("files", {})
-    saved = {"format_version": FORMAT_VERSION, "step": policy.step, "files": earlier | results}
-    folder.write("scores.json", json.dumps(saved) + "\n")
+    saved = {"format_version": FORMAT_VERSION, "step": policy.step, "settings": folder.settings}
+    folder.write("scores.json", json.dumps(saved | {"files": earlier | results}) + "\n")
+    if policy.run and not settings.output:
+        display.say(f"marsjax report --run_dir={config.run.run_dir} adds these to the run's page")
     if settings.selected_passes:
         folder.write("selected.jsonl", "".join(selected))
         display.say(f"{len(selected):,} tasks are in {folder.path / 'selected.jsonl'}")

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
@@ -46,6 +47,7 @@ def main(arguments: Sequence[str]) -> None:
         return
     config = flags.build()["export"]
     require(config.run_dir and config.output, "export needs --run_dir and --output")
+    jax.config.update("jax_platforms", "cpu")  # a run may be holding the accelerator
     quieten_orbax()
     run, output = SavedRun(config.run_dir), folder_path(config.output)
     taken = output.exists() and (not output.is_dir() or any(output.iterdir()))

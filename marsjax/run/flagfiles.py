@@ -1,7 +1,9 @@
-"""Expands `--flagfile` arguments, by path or by a shipped config's name."""
+"""Flag files: their lines, and expanding `--flagfile` by path or by a shipped config's name."""
 
+import contextlib
+import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from marsjax.data.text import MAX_DEPTH, as_text, check_text, lines, open_bytes, reading
@@ -25,6 +27,27 @@ def expand(arguments: Sequence[str], within: tuple[Path, ...] = ()) -> Iterator[
         yield from expand(list(_lines(path)), (*within, path.resolve()))
 
 
+def text_of(flags: Mapping[str, str]) -> str:
+    """A value that a plain line would not keep is written `--name:="as JSON"`."""
+    return "".join(
+        f"--{name}={text}\n"
+        if text.isprintable() and text == text.strip()
+        else f"--{name}:={json.dumps(text)}\n"
+        for name, text in flags.items()
+    )
+
+
+def argument_of(line: str) -> str:
+    name, equals, value = line.partition("=")
+    if not name.endswith(":"):
+        # In "--name = value" both spaces are layout. In "--name= value" it may be meant.
+        return line if name == name.rstrip() else name.rstrip() + equals + value.lstrip()
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(text := json.loads(value), str):
+            return f"{name[:-1]}={text}"
+    raise MarsjaxError(f"{name}= in a flag file needs a JSON string, not {value!r:.60}")
+
+
 def _find(name: str, within: tuple[Path, ...]) -> Path:
     beside = [outer.parent / name for outer in within[-1:]]
     for path in (
@@ -44,10 +67,8 @@ def _lines(path: Path) -> Iterator[str]:
         for number, text in lines(as_text(file)):
             if (line := text.strip()) and not line.startswith(("#", "//")):
                 check_text(line, number)
-                name, equals, value = line.partition("=")
                 require(
-                    line.startswith("-") and len(name.split()) == 1,
+                    line.startswith("-") and len(line.partition("=")[0].split()) == 1,
                     f"{path}, line {number}: expected --name=value, not {line!r:.60}",
                 )
-                # In "--name = value" both spaces are layout. In "--name= value" it may be meant.
-                yield line if name == name.rstrip() else name.rstrip() + equals + value.lstrip()
+                yield argument_of(line)

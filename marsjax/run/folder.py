@@ -11,8 +11,10 @@ from etils import epath
 
 from marsjax import storage
 from marsjax.errors import require
+from marsjax.run import flagfiles
 from marsjax.run.claim import Claim
 from marsjax.storage import read_rows
+from marsjax.version import VERSION
 
 FORMAT_VERSION = 1
 _MANIFEST = "run.json"
@@ -87,19 +89,37 @@ class RunFolder:
         if any(self._logs.values()):
             self.require_same_run(saved[0].get("identity", {}))
 
-    def begin(self, flags: Mapping[str, str], step: int) -> epath.Path | None:
-        """Starts or resumes at `step`. Sets aside what was logged after it, and says where."""
-        manifest = {"format_version": FORMAT_VERSION, "identity": self.identity}
+    def begin(
+        self, flags: Mapping[str, str] | None, step: int, model_revision: str = ""
+    ) -> epath.Path | None:
+        """Starts or resumes at `step`. Sets aside what was logged after it, and says where.
+
+        With no `flags`, as when nothing is left to train, those that made the weights stay.
+        """
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "identity": self.identity,
+            "marsjax": VERSION,
+            "model_revision": model_revision,
+        }
         self._write_rows(_MANIFEST, [manifest])
         with storage.writing(self.path):
             for draft in [*self.path.glob(".*.partial"), *self.path.glob("rollouts/.*.partial")]:
                 draft.unlink(missing_ok=True)  # of a run that was killed
             aside = self._set_aside(step)
-        self._write("flags.txt", "".join(f"--{name}={text}\n" for name, text in flags.items()))
+            if flags is not None:
+                self._replace_flags(flagfiles.text_of(flags), step)
         for name, rows in self._logs.items():
             rows[:] = [row for row in rows if row["step"] <= step]
             self._write_rows(name, rows)
         return aside
+
+    def _replace_flags(self, text: str, step: int) -> None:
+        path, kept = self.path / "flags.txt", f"superseded/flags_until_step_{step}.txt"
+        old = path.read_bytes().decode(errors="replace") if path.exists() else text
+        if step and old != text and not (self.path / kept).exists():
+            self._write(kept, old)
+        self._write("flags.txt", text)
 
     def _set_aside(self, step: int) -> epath.Path | None:
         later = [

@@ -8,6 +8,7 @@ import importlib.util
 import inspect
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -24,6 +25,12 @@ _BUILT_IN: dict[str, type[System]] = {
     "single": Single,
     "svc": SolverVerifierCorrector,
     "research": Research,
+}
+# Training would accept these as a system's fields, and then the run could not be used.
+_FLAGS_OF_OTHER_COMMANDS = {
+    *("step", "samples", "output", "min_passes", "max_passes", "question", "show_thinking"),
+    *(f"endpoint_{name}" for name in ("roles", "url", "model", "seconds", "concurrency")),
+    "topology",
 }
 
 
@@ -46,6 +53,8 @@ def find_system(name: str) -> type[System]:
     for method in ("rollout", "answer", "evaluate"):
         is_async = inspect.iscoroutinefunction(getattr(found, method))
         require(is_async, f"--system={name}: {method} must be an async def")
+    if taken := sorted(_FLAGS_OF_OTHER_COMMANDS & found.__dataclass_fields__.keys()):
+        raise MarsjaxError(f"the system's field {taken[0]!r} is already a flag of another command")
     for attribute, value in vars(found).items():
         is_setting = attribute in {field.name for field in dataclasses.fields(found)} or isinstance(
             value, Role
@@ -78,14 +87,21 @@ def name_of(function: Any) -> str:
 
 
 def own_code(system: System) -> list[str]:
-    """The text of each file, not of marsjax, that defines the system or a function in it."""
+    """The user's files that define the system or a function in it, and their helpers, as text."""
     values = (getattr(system, field.name) for field in dataclasses.fields(system))
-    modules = map(inspect.getmodule, (*type(system).__mro__, *filter(callable, values)))
-    ours = ("marsjax", *sys.stdlib_module_names)
-    files = (
-        getattr(m, "__file__", "") for m in modules if m and m.__name__.split(".")[0] not in ours
+    defining = _own_files(
+        map(inspect.getmodule, (*type(system).__mro__, *filter(callable, values)))
     )
-    return sorted(Path(file).read_text(errors="replace") for file in set(files) if file)
+    folders = {file.parent for file in defining}
+    files = (file for file in _own_files(sys.modules.copy().values()) if file.parent in folders)
+    return sorted(file.read_text(errors="replace") for file in {*defining, *files})
+
+
+def _own_files(modules: Iterable[Any]) -> set[Path]:
+    ours = {"marsjax", "__main__", *sys.stdlib_module_names}
+    attributes = (vars(module) for module in modules if isinstance(module, ModuleType))
+    files = (a.get("__file__") for a in attributes if a["__name__"].split(".")[0] not in ours)
+    return {Path(file) for file in files if file and file.endswith(".py")}
 
 
 def _module(source: str) -> ModuleType:

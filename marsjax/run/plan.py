@@ -61,6 +61,7 @@ def main(arguments: Sequence[str]) -> None:
     chip = TPUS[devices[0].device_kind]
     print(blueprint.describe(), flush=True)
     figures = {
+        "format_version": 1,
         "memory_gib": chip.memory / _GIB,
         **_capacity(blueprint),
         **_estimates(blueprint, config, chip),

@@ -38,7 +38,7 @@ _NOT_INHERITED = re.compile(
 @dataclasses.dataclass(frozen=True)
 class SourceConfig(PolicyConfig):
     run_dir: str = option("", "A run, whose weights and flags are used; or give --model.")
-    step: int | None = option(None, "The run's checkpoint; by default, the latest.", minimum=0)
+    step: int | None = option(None, "A checkpoint, or 0 for untrained; else the latest.", minimum=0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +64,8 @@ def play_flags(arguments: Sequence[str], config: type[PlayConfig], rest: str = "
     ]
     saved = SavedRun(run_dir).arguments if (run_dir := peek(given, "run_dir")) else []
     inherited = [argument for argument in saved if not _NOT_INHERITED.match(argument)]
+    if "eval_data" not in _flag_names(config):  # nothing is graded, so the judge may be down
+        inherited = [each for each in inherited if _name(each) not in ("judge_url", "judge_model")]
     return Flags.with_system(given, config, PolicyConfig.system, inherited, rest)
 
 
@@ -73,17 +75,20 @@ class Policy:
         self.run = SavedRun(source.run_dir) if source.run_dir else None
         self.step, self._checksums, lora = None, {}, LoraConfig()
         if self.run:
-            step, host = self.run.checkpoint(source.step)
-            self.step = hosts.start(step)
-            if self.step != step:  # the run is still going, and saved while the hosts looked
+            step, host = self.run.checkpoint(source.step or None)
+            self.step = 0 if source.step == 0 else hosts.start(step)
+            if self.step not in (0, step):  # the run is still going, and saved as the hosts looked
                 _, host = self.run.checkpoint(self.step)
-            self._model, lora = self.run.source_model(host, source.model), lora_of(host)
-            self._checksums = host["checksums"]
+            self._model = self.run.source_model(host, source.model)
+            if self.step:
+                lora, self._checksums = lora_of(host), host["checksums"]
         else:
             self._model = open_model(source.model)
+        self.source = f"step {self.step} of {source.run_dir}" if self.run else source.model
         self._device = SamplerDevice(sampler_alone(config, self._model, lora, jax.devices()))
         self.slots = self._device.setup.shapes.slots
         self.digest = digest([self._model.digest, self._checksums], 8)
+        self.template_digest = digest(self._model.tokenizer.chat_template, 8)
         chat = Chat(self._model.tokenizer, self._model.end_tokens)
         players = {} if hosts.index else config.endpoints.players()
         seed, sampling = f"{source.seed}/eval", config.sampling.sampling
@@ -99,7 +104,7 @@ class Policy:
 
     def load_weights(self) -> None:
         like, weights = self._device.setup.weights, {}
-        if self.run and self.step is not None:
+        if self.run and self.step:
             for name in trainable(like):
                 checksum = self._checksums[key := f"weights/{name}"]["sum"]
                 weights[name] = self.run.checkpoints.read_array(

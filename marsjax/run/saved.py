@@ -1,7 +1,6 @@
 """A run folder, opened for reading. It takes no claim, so the run may still be going."""
 
 import functools
-import re
 from typing import Any
 
 from marsjax.errors import MarsjaxError, require
@@ -9,6 +8,7 @@ from marsjax.models.lora import LoraConfig
 from marsjax.models.source import Model, open_model
 from marsjax.run import display
 from marsjax.run.checkpoints import CheckpointConfig, Checkpoints, Damaged
+from marsjax.run.flagfiles import argument_of
 from marsjax.run.folder import existing_run
 
 
@@ -21,8 +21,7 @@ class SavedRun:
             raise MarsjaxError(
                 f"cannot read {self.path / 'flags.txt'}: {error.strerror}"
             ) from error
-        # A value may have several lines, as an instruction does.
-        self.arguments = re.split(r"\r?\n(?=--\w+=)", text.strip("\r\n"))
+        self.arguments = [argument_of(line) for line in text.splitlines() if line.startswith("--")]
 
     @functools.cached_property
     def checkpoints(self) -> Checkpoints:

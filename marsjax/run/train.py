@@ -98,6 +98,7 @@ class Training:
         self._eval_settings = digest(flags.as_text("system", "evaluation", changed_only=True), 4)
         config.system.prepare()
         model = open_model(run.model)
+        self._revision = model.revision
         self._stage = Stage(Chat(model.tokenizer, model.end_tokens), str(run.seed), config.longest)
         blueprint = Blueprint.of(config, model, devices)
         for doubt in task_sets.doubts(self._order, self._held_out, config.system.grader):
@@ -171,7 +172,11 @@ class Training:
             self._keeper.hold(step, pipeline.snapshot())
         elif step < config.run.steps:
             self._take_up(step, saved, pipeline)
-        if aside := self.folder.begin(self._flags, step):
+        if finished := step > 0 and step >= config.run.steps:
+            display.say(
+                f"step {step} is saved, so nothing is left to train; raise --steps for more"
+            )
+        if aside := self.folder.begin(None if finished else self._flags, step, self._revision):
             display.say(
                 f"no checkpoint holds the updates after step {step}; their logs are in {aside}"
             )

@@ -12,6 +12,7 @@ from marsjax.errors import require
 from marsjax.run.claim import Claim
 from marsjax.run.folder import require_format
 from marsjax.storage import read_rows
+from marsjax.version import VERSION
 
 FORMAT_VERSION = 1
 _MANIFEST = "evaluation.json"
@@ -23,16 +24,17 @@ Key = tuple[str, int]
 
 
 class Transcripts:
-    def __init__(self, path: epath.Path, identity: Mapping[str, Any]) -> None:
+    def __init__(self, path: epath.Path, identity: Mapping[str, str], source: str) -> None:
         """Claims a folder, and refuses one that was scored in another way."""
         self.path = path
+        self.settings = " ".join(f"{k}={text}" for k, text in identity.items() if k[0] == "-")
         self.known: dict[Key, dict[str, Any]] = {}
         """Each sample's latest row, less its turns."""
         self._unwritten: list[str] = []
         self._written_at = time.monotonic()
-        self._claim = Claim(path)
+        self._claim = Claim(path, "--output")
         try:
-            self._check(identity)
+            self._check(identity, source)
             files = sorted((path / "transcripts").glob("[0-9]*.jsonl"))
             self._files = max((int(f.stem) for f in files if f.stem.isdecimal()), default=0)
             for file in files:
@@ -68,12 +70,13 @@ class Transcripts:
         kept = {name: row[name] for name in _KEPT}
         self.known[row["task_digest"], row["sample"]] = kept
 
-    def _check(self, identity: Mapping[str, Any]) -> None:
+    def _check(self, identity: Mapping[str, str], source: str) -> None:
         if not (saved := read_rows(self.path / _MANIFEST)):
             others = [p for p in self.path.iterdir() if p.name != "claim.json" and p.name[0] != "."]
             require(not others, f"{self.path} holds other files; choose another --output")
             manifest = {"format_version": FORMAT_VERSION, "identity": identity}
-            return self.write(_MANIFEST, json.dumps(manifest) + "\n")
+            about = {"weights": source, "marsjax": VERSION}
+            return self.write(_MANIFEST, json.dumps(manifest | about) + "\n")
         require_format(self.path, saved[0], FORMAT_VERSION)
         theirs = saved[0].get("identity", {})
         changed = sorted(k for k in {*theirs, *identity} if theirs.get(k) != identity.get(k))

@@ -130,7 +130,7 @@ class Research(Toolbox, System):
 
     async def _research(self, ctx: Context, question: str) -> _Trajectory:
         brief, path = self.prompts == "brief", _Trajectory()
-        native = not brief and ctx.tool_format == "qwen"
+        native = not brief and ctx.tool_format(self.system2) == "qwen"
         messages: list[Any] = script.opening_messages(question, self.tools, native, brief)
         schemas = script.tool_schemas(self.tools) if native else []
         stops = () if native else tuple(f"</{tag}>" for tag in ("answer", *self.tools))

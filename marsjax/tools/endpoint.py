@@ -20,7 +20,9 @@ class EndpointConfig(Options):
     endpoint_url: tuple[str, ...] = option((), "An OpenAI-compatible base URL, or one a role.")
     endpoint_model: tuple[str, ...] = option((), "The model's name there, or one a role.")
     endpoint_seconds: float = option(1800.0, "Time for one try at a reply.", above=0)
-    endpoint_concurrency: int = option(16, "Requests at once, for each role.", minimum=1)
+    endpoint_concurrency: int = option(
+        16, "Requests at once, for each role.", minimum=1, maximum=64
+    )
 
     def players(self) -> dict[str, "Endpoint"]:
         """Each has answered a first request."""

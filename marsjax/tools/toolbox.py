@@ -42,7 +42,9 @@ class Toolbox(Options):
     judge_url: str = option("", "An OpenAI-compatible base URL; its model replaces --grader.")
     judge_model: str = option("", "The judge's model name.")
     request_seconds: float = option(30.0, "Time for one try at a service or a page.", above=0)
-    request_concurrency: int = option(16, "Requests at once to each service.", minimum=1)
+    request_concurrency: int = option(
+        16, "Requests at once to each service.", minimum=1, maximum=64
+    )
     outage_seconds: float = option(300.0, "Stop once a service has failed this long.", minimum=0)
     cache_dir: str = option("", "For indexes and remote results; by default ~/.cache/marsjax.")
 

@@ -9,7 +9,9 @@ import pytest
 
 import marsjax
 from marsjax import cli
+from marsjax.run.evaluate import EvaluateConfig
 from marsjax.run.hosts import Hosts
+from marsjax.run.imports import own_code
 from marsjax.run.policy import PlayConfig, Policy, play_flags
 from marsjax.run.transcripts import Transcripts
 from tests.support import tiny_research
@@ -213,3 +215,29 @@ def test_a_run_passes_on_no_grader_that_it_did_not_choose(unbroken):
     flags = play_flags([f"--run_dir={unbroken[0]}", own], PlayConfig)
     assert flags.build()["system"].grader.__name__ == "all_passed"
     assert not {"grader", "reward"} & flags.as_text().keys()
+
+
+def test_step_0_is_the_model_that_the_run_began_from(evaluate, tmp_path, capsys):
+    assert evaluate("start", "--step=0", "--eval_tasks=1") == 0
+    assert "weights: step 0 of" in capsys.readouterr().out
+    assert evaluate("plain", "--flagfile=smoke", "--run_dir=", "--eval_tasks=1") == 0
+    start, plain = (read_rows(tmp_path / n / "evaluation.json")[0] for n in ("start", "plain"))
+    assert start["identity"]["the weights"] == plain["identity"]["the weights"]
+    assert plain["weights"] == "tiny"
+
+
+def test_a_helper_beside_a_users_file_counts_as_its_code(tmp_path):
+    (helper := tmp_path / "wording_of_mine.py").write_text("RIGHT = 1\n")
+    (code := tmp_path / "mine.py").write_text(
+        "from wording_of_mine import RIGHT\ngrade = lambda *_: RIGHT"
+    )
+    system = play_flags(["--model=tiny", f"--grader={code}:grade"], PlayConfig).build()["system"]
+    assert own_code(system) == sorted([helper.read_text(), code.read_text()])
+    assert system.final_answer("Adding them gives \\boxed{12}.") == "12"
+
+
+def test_only_evaluate_needs_a_runs_judge(tmp_path):
+    (tmp_path / "run.json").write_text('{"format_version": 1}')
+    (tmp_path / "flags.txt").write_text("--system=research\n--judge_url=u\n--judge_model=m\n")
+    for config, url in ((PlayConfig, ""), (EvaluateConfig, "u")):
+        assert play_flags([f"--run_dir={tmp_path}"], config).as_text()["judge_url"] == url

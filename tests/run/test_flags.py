@@ -1,9 +1,16 @@
+import dataclasses
 import re
+import typing
 
 import pytest
 
 from marsjax import MarsjaxError, cli, grade_math
+from marsjax.run import flagfiles, imports
+from marsjax.run.ask import AskConfig
 from marsjax.run.config import TrainConfig
+from marsjax.run.evaluate import EvaluateConfig
+from marsjax.run.plan import PlanConfig
+from marsjax.run.saved import SavedRun
 from marsjax.run.train import train_flags
 from tests.support.commands import ROOT
 
@@ -30,6 +37,10 @@ class Undecorated(Poet):
 @dataclasses.dataclass(frozen=True)
 class Clash(Poet):
     steps: int = 1
+
+@dataclasses.dataclass(frozen=True)
+class Sampled(Poet):
+    samples: int = 1
 
 class Bare(Poet):
     verses = 9
@@ -85,6 +96,24 @@ def test_the_resolved_flags_give_the_same_run(tmp_path):
     assert "grader" not in flags.as_text() and "marsjax:grade_math" in flags.help()
 
 
+@pytest.mark.parametrize("rhyme", ["a\n--seed=3\n# b", " a ", "a\u2028b", '"a"', "\udc80", ""])
+def test_any_text_comes_back_from_a_flag_file(custom, rhyme, tmp_path):
+    flags = train_flags([*custom[0], f"--system={custom[1]}:Poet", f"--rhyme={rhyme}"])
+    (tmp_path / "flags.txt").write_text(flagfiles.text_of(flags.as_text()))
+    (tmp_path / "run.json").write_text('{"format_version": 1}')
+    for arguments in ([f"--flagfile={tmp_path}/flags.txt"], SavedRun(str(tmp_path)).arguments):
+        assert built(train_flags(arguments)) == built(flags)
+
+
+def test_every_flag_that_only_another_command_has_is_kept_from_systems():
+    def names(config):
+        parts = typing.get_type_hints(config).values()
+        return {field.name for part in parts for field in dataclasses.fields(part)}
+
+    others = names(EvaluateConfig) | names(AskConfig) | names(PlanConfig)
+    assert others - names(TrainConfig) == imports._FLAGS_OF_OTHER_COMMANDS
+
+
 def test_a_users_system_brings_its_own_flags(custom):
     basics, path = custom
     chosen = f"--system={path}:Poet", "--verses=5", "--poet_top_p=0.9", f"--grader={path}:always"
@@ -98,6 +127,7 @@ def test_a_users_system_brings_its_own_flags(custom):
     [
         ("Undecorated", "needs the decorator"),
         ("Clash", "'steps' is already a flag"),
+        ("Sampled", "'samples' is already a flag of another command"),
         ("Bare", "verses needs a type annotation"),
         ("Blocking", "rollout must be an async def"),
         ("Roleless", "'judge' needs a Role"),

@@ -339,3 +339,14 @@ def test_a_later_format_is_refused(halfway):
     (halfway / "run.json").write_text('{"format_version": 2}')
     with pytest.raises(MarsjaxError, match="run has format 2"):
         train(halfway)
+
+
+def test_the_flags_that_made_the_weights_are_never_lost(unbroken, tmp_path, capsys):
+    run_dir = shutil.copytree(unbroken[0], tmp_path / "run")
+    before = (run_dir / "flags.txt").read_text()
+    train(run_dir, "--steps=0", "--learning_rate=0.5")
+    assert "nothing is left to train" in capsys.readouterr().out
+    assert (run_dir / "flags.txt").read_text() == before
+    train(run_dir, "--steps=5")
+    assert "--steps=5" in (run_dir / "flags.txt").read_text()
+    assert (run_dir / "superseded/flags_until_step_4.txt").read_text() == before
