@@ -32,7 +32,8 @@ def launch(*command: str) -> NoReturn:
 def main(arguments: Sequence[str]) -> int:
     command, *flags = arguments or ["--help"]
     if command in ("-h", "--help"):
-        print("usage: marsjax <command> [--flagfile=...] [--flag=value ...] [--help]\n")
+        print("usage: marsjax <command> [--flagfile=...] [--flag=value ...] [--help]")
+        print("       marsjax --version\n")
         print("\n".join(f"  {name:10}{purpose}" for name, purpose in _COMMANDS.items()))
         return 0
     if command == "--version":

@@ -66,6 +66,8 @@ def build_index(corpus: Corpus, output: Path) -> Index:
         require(passages, f"the corpus has no readable passage ({reasons or 'it has no files'})")
         manifest = {"format_version": FORMAT_VERSION, "passages": passages}
         (draft / INDEX_MANIFEST).write_text(json.dumps({**manifest, "unreadable": corpus.problems}))
+        for file in draft.iterdir():  # Tantivy makes some that only their owner can read
+            shutil.copymode(draft / INDEX_MANIFEST, file)
         if not (output / INDEX_MANIFEST).exists():  # another run may have been quicker
             draft.replace(output)
     except (OSError, ValueError) as error:  # Tantivy reports I/O as ValueError

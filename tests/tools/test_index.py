@@ -123,6 +123,11 @@ def index(folder, tmp_path_factory):
     return build_index(Corpus(str(folder)), tmp_path_factory.mktemp("index"))
 
 
+def test_whoever_may_read_the_manifest_may_read_the_whole_index(folder, tmp_path):
+    build_index(Corpus(str(folder / "rows.jsonl")), tmp_path)
+    assert len({file.stat().st_mode for file in tmp_path.iterdir()}) == 1
+
+
 def test_a_fact_on_a_long_pdfs_last_page_is_found(index):
     [best] = index.search("What is the vault's code?", 1)
     assert best == {
