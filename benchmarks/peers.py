@@ -44,7 +44,7 @@ REQUIREMENTS = {
 SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
     "marsjax": {
         "short": {"remat": False, "row_lengths": 864, "cache_tokens": 1280},
-        "long": {"remat": False, "row_lengths": 504, "cache_tokens": 2304},
+        "long": {"remat": False, "row_lengths": 504, "cache_tokens": 2560},
     },
     "trl": {"short": {"micro_batch": 16}, "long": {"micro_batch": 2}},
     "tunix": {  # its vanilla_v2 rollout takes only Gemma 4

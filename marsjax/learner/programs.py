@@ -105,18 +105,23 @@ def take_step(
         weight_decay=config.weight_decay,
         mask={name: not name.endswith((".scale", ".bias")) for name in gradient},
     )
-    # A product, which fuses with the rest; optax's clipping would write the gradient out again.
-    gradient = optax.tree.scale(jnp.minimum(1, config.max_grad_norm / norm), gradient)
-    moments = {"count": state.adam_count, "mu": state.adam_mean, "nu": state.adam_variance}
-    before = optax.tree.set(optimizer.init(state.weights), **moments)
-    updates, after = optimizer.update(gradient, before, state.weights)
-    stepped = TrainState(
-        _sharded(setup, optax.apply_updates(state.weights, updates)),
-        _sharded(setup, optax.tree.get(after, "mu")),
-        _sharded(setup, optax.tree.get(after, "nu")),
-        _replicated(setup, optax.tree.get(after, "count")),
-    )
-    return optax.tree.where(finite, stepped, state), *_replicated(setup, (norm, finite))
+
+    def stepped(state: TrainState) -> TrainState:
+        # A product, which fuses with the rest; optax's clipping would write the gradient out again.
+        clipped = optax.tree.scale(jnp.minimum(1, config.max_grad_norm / norm), gradient)
+        moments = {"count": state.adam_count, "mu": state.adam_mean, "nu": state.adam_variance}
+        before = optax.tree.set(optimizer.init(state.weights), **moments)
+        updates, after = optimizer.update(clipped, before, state.weights)
+        return TrainState(
+            _sharded(setup, optax.apply_updates(state.weights, updates)),
+            _sharded(setup, optax.tree.get(after, "mu")),
+            _sharded(setup, optax.tree.get(after, "nu")),
+            _replicated(setup, optax.tree.get(after, "count")),
+        )
+
+    # A branch: to select between the old state and the new, a CPU would copy the moments.
+    state = jax.lax.cond(finite, stepped, lambda state: state, state)
+    return state, *_replicated(setup, (norm, finite))
 
 
 def _logprobs(setup: Setup, weights: Weights, batch: Batch) -> tuple[Array, Array, Array | None]:

@@ -16,7 +16,7 @@ from marsjax.learner.config import LearnerConfig, OptimizerConfig
 from marsjax.learner.device import LearnerDevice
 from marsjax.learner.learner import Learner, token_weights
 from marsjax.learner.packing import empty_batch, pack
-from marsjax.learner.programs import Setup
+from marsjax.learner.programs import Setup, take_step
 from marsjax.mesh import batch_shards
 from tests.support.models import EIGHT, assert_trees_close, lively, mesh_of, plain_logprobs, tiny
 from tests.support.samples import random_groups, sample
@@ -168,6 +168,13 @@ def test_later_mini_batches_are_clipped_against_the_weights_at_the_start():
         terms += list(-np.minimum(ratio * each.advantage, ratio.clip(0.8, 1.2) * each.advantage))
     assert on.state.adam_count == 2 and metrics["clipped"] > 0
     assert metrics["loss"] == pytest.approx(np.mean([*losses, np.mean(terms)]), abs=1e-4)
+
+
+def test_a_step_copies_no_state():
+    on = device()
+    step = take_step.lower(on.setup, on.state, on.state.weights, np.float32(1)).compile()
+    sizes = [weight.nbytes for weight in on.state.weights.values()]
+    assert step.memory_analysis().temp_size_in_bytes < sum(sizes) / 4
 
 
 @pytest.mark.parametrize(
