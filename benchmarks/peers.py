@@ -43,7 +43,7 @@ REQUIREMENTS = {
 # The quickest found that fit in 24 GB. A micro-batch is in samples.
 SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
     "marsjax": {
-        "short": {"remat": False, "row_lengths": 864, "cache_tokens": 1280},
+        "short": {"remat": False, "row_lengths": 864},
         "long": {"remat": False, "row_lengths": 504, "cache_tokens": 2560},
     },
     "trl": {"short": {"micro_batch": 16}, "long": {"micro_batch": 2}},
