@@ -52,7 +52,7 @@ def main(work: Work, folder: Path) -> None:
 
     def append_and_time(log: str, row: Any) -> None:
         append(log, row)
-        assert not row["evictions"], "--cache_tokens is too small for this work"
+        assert not row.get("evictions"), "--cache_tokens is too small for this work"
         print("ROW", json.dumps(row))
         clock.end_step()
 
