@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# The TPU compiler is not built for every platform, nor offered by every package index.
+TRY_TPU_COMPILER := $(INSTALL) --editable ".[tpu]" || echo "Going on without the TPU compiler"
 # Only the modules that are imported get compiled, and they are kept.
 unexport PYTHONDONTWRITEBYTECODE
 # A third worker fills the time in which others wait for a deadline.
@@ -39,8 +41,10 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[dev]"
+	$(TRY_TPU_COMPILER)
 	@touch $@ $(VENV)/.installed
 
 $(VENV)/.installed-without-torch: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable ".[tpu]" pytest pytest-xdist
+	$(INSTALL) --editable . pytest pytest-xdist
+	$(TRY_TPU_COMPILER)
 	@touch $@ $(VENV)/.installed

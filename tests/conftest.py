@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import shutil
 import tempfile
@@ -60,6 +61,12 @@ def smollm():
             raise
         unavailable(str(error))
     return name
+
+
+@pytest.fixture(scope="session")
+def tpu_compiler():
+    if not importlib.util.find_spec("libtpu"):
+        unavailable("the TPU compiler is not installed; it is in the tpu extra, on x86-64 Linux")
 
 
 @pytest.fixture(scope="session")

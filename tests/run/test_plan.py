@@ -1,9 +1,12 @@
-"""Each recipe's own programs, under the real TPU compiler and the CUDA lowering. Nothing is run."""
+"""Each recipe's own programs, compiled for TPUs, and lowered for them and CUDA. Nothing is run."""
 
+import inspect
 import json
+import re
 
 import jax
 import pytest
+from jax.experimental.pallas import tpu as pltpu
 
 from marsjax import MarsjaxError
 from marsjax.models.decoder import weight_shapes
@@ -107,6 +110,30 @@ def test_every_program_lowers_for_cuda(name, devices, recipe, monkeypatch):
     for program in programs.values():
         text = program.lower(lowering_platforms=("cuda",)).as_text()
         assert "tpu_custom_call" not in text and f"{length}x{length}x" not in text
+
+
+@pytest.fixture
+def as_if_on_v6e(monkeypatch):
+    monkeypatch.setattr("marsjax.mesh.platform", lambda mesh: "tpu")
+    chips = inspect.getmodule(pltpu.TpuInfo)
+    monkeypatch.setattr(chips, "get_device_kind", lambda: "TPU v6 lite")
+    monkeypatch.setattr(chips, "get_num_device_cores", lambda: 1)
+    yield
+    jax.clear_caches()  # Pallas remembers the chip
+
+
+@pytest.mark.parametrize("name", ["marsrl_30b", "mars_8b", "mars_8b_lora", "quickstart"])
+def test_every_program_lowers_for_tpu(name, recipe, as_if_on_v6e):
+    """As far as JAX goes without the TPU compiler: each kernel becomes a Mosaic module."""
+    blueprint = blueprint_of([*recipe(name, num_hidden_layers=2), "--kl_weight=0.1"], 8)
+    kernels = {}
+    for label, program in trace_programs(blueprint, mini_batches=2).items():
+        text = program.lower(lowering_platforms=("tpu",)).as_text()
+        kernels[label] = " ".join(re.findall(r'@tpu_custom_call.*kernel_name = "(\w+)', text))
+    for kernel in ("logprobs_forward", "logprobs_backward", "splash_mha_fwd", "splash_mha_dkv"):
+        assert kernel in kernels["gradient"]
+    assert "logprobs_forward" in kernels["score"]
+    assert ("ragged_paged_attention" in kernels["decode"]) == (name != "quickstart")
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import json
 import os
-import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -13,9 +12,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def needs_tpu_compiler(test):
-    elsewhere = (sys.platform, platform.machine()) != ("linux", "x86_64")
-    absent = pytest.mark.skipif(elsewhere, reason="libtpu is built for x86-64 Linux only")
-    return pytest.mark.tpu_compiler(absent(test))
+    return pytest.mark.tpu_compiler(pytest.mark.usefixtures("tpu_compiler")(test))
 
 
 def run_script(script, *arguments, timeout=300, cwd=None, optimized=False):
