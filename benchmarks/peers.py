@@ -35,7 +35,6 @@ from marsjax.models.source import Model, open_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPES = {"short": (32, 24), "long": (256, 32)}
-STEPS = {"short": 4, "long": 2}
 REQUIREMENTS = {
     "trl": ("3.11", ["torch==2.13.0", "trl==1.20.0"]),
     "tunix": ("3.12", ["google-tunix==0.1.8"]),
@@ -134,7 +133,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--trainers", nargs="+", choices=SETTINGS, default=list(SETTINGS))
-    parser.add_argument("--steps", type=int, choices=range(2, 7))
+    parser.add_argument("--steps", type=int, choices=range(2, 7), default=4)
     parser.add_argument("--set", nargs="+", default=[], metavar="TRAINER.SETTING=VALUE")
     parser.add_argument("--environments", type=Path, default=storage.cache_root() / "peers")
     options = parser.parse_args()
@@ -151,7 +150,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = endless_copy(model, Path(scratch, "model"))
         for shape in options.shapes:
-            work, seconds = make_work(model, folder, shape, options.steps or STEPS[shape]), {}
+            work, seconds = make_work(model, folder, shape, options.steps), {}
             for trainer, python in pythons.items():
                 work.settings = SETTINGS[trainer][shape]
                 result = measure(python, trainer, work, Path(scratch))
