@@ -85,7 +85,7 @@ def add_gradient(
     # Each layer adds to the total in place, so that no second gradient is ever whole.
     value, backward, stats = jax.vjp(loss, trainable(weights), has_aux=True)
     sums = jax.tree.map(jax.new_ref, total)
-    backward.with_refs(sums)(jnp.ones_like(value))
+    backward.with_refs(sums)(jnp.ones_like(value))  # type: ignore[attr-defined]  # JAX says Callable
     return _sharded(setup, jax.tree.map(jax.freeze, sums)), _replicated(setup, (value, stats))
 
 
@@ -121,7 +121,7 @@ def take_step(
 
     # A branch: to select between the old state and the new, a CPU would copy the moments.
     state = jax.lax.cond(finite, stepped, lambda state: state, state)
-    return state, *_replicated(setup, (norm, finite))
+    return state, _replicated(setup, norm), _replicated(setup, finite)
 
 
 def _logprobs(setup: Setup, weights: Weights, batch: Batch) -> tuple[Array, Array, Array | None]:
