@@ -24,7 +24,8 @@ def test_the_list_of_commands_needs_no_jax():
     result = subprocess.run([sys.executable, "-c", check], cwd=ROOT, capture_output=True, text=True)
     scripts = {path.stem for path in (ROOT / "launch").glob("*.py")} - {"tpu"}
     assert result.returncode == 0 and len(scripts) == 7
-    assert {line.split()[0] for line in result.stdout.splitlines()[2:]} == scripts
+    _usage, commands = result.stdout.split("\n\n")
+    assert {line.split()[0] for line in commands.splitlines()} == scripts
 
 
 @pytest.mark.slow
