@@ -52,6 +52,12 @@ def blueprint_of(flags, devices):
     return Blueprint.of(config, open_outline(config.run.model), jax.devices()[:devices])
 
 
+def assert_tpu_kernels(name, gradient, decode):
+    for kernel in ("logprobs_forward", "logprobs_backward", "splash_mha_fwd", "splash_mha_dkv"):
+        assert kernel in gradient
+    assert ("ragged_paged_attention" in decode) == (name != "quickstart")
+
+
 @pytest.mark.slow
 @pytest.mark.recipes
 @needs_tpu_compiler
@@ -73,9 +79,7 @@ def test_two_layers_of_each_recipe_compile(name, topology, recipe, tmp_path, mon
     assert result.returncode == 0 and "It fits" in result.stdout, result.stderr[-3000:]
     programs = json.loads(output.read_text())["programs"]
     gradient, decode = (" ".join(programs[each]["kernels"]) for each in ("gradient", "decode"))
-    for kernel in ("logprobs_forward", "logprobs_backward", "splash_mha_fwd", "splash_mha_dkv"):
-        assert kernel in gradient
-    assert ("ragged_paged_attention" in decode) == (name != "quickstart")
+    assert_tpu_kernels(name, gradient, decode)
     assert ("ragged-dot" in decode) == ("ragged-dot" in gradient) == (name == "marsrl_30b")
 
     # A gathered matrix would have the hidden size beside one of its other axes, or a share of it.
@@ -130,10 +134,8 @@ def test_every_program_lowers_for_tpu(name, recipe, as_if_on_v6e):
     for label, program in trace_programs(blueprint, mini_batches=2).items():
         text = program.lower(lowering_platforms=("tpu",)).as_text()
         kernels[label] = " ".join(re.findall(r'@tpu_custom_call.*kernel_name = "(\w+)', text))
-    for kernel in ("logprobs_forward", "logprobs_backward", "splash_mha_fwd", "splash_mha_dkv"):
-        assert kernel in kernels["gradient"]
+    assert_tpu_kernels(name, kernels["gradient"], kernels["decode"])
     assert "logprobs_forward" in kernels["score"]
-    assert ("ragged_paged_attention" in kernels["decode"]) == (name != "quickstart")
 
 
 @pytest.mark.parametrize(
