@@ -2,9 +2,15 @@
 
 The cache holds every token of a running sequence but its last, which the next decode step feeds.
 So prefill needs no logits, and the replies to one prompt differ in nothing until they sample.
+
+Replicas decode in lockstep, so a step lasts as long as the busiest one's reads of its KV cache.
+Groups are therefore placed by tokens. Nobody knows how long a reply will be, so loads still drift
+apart, and a replica that is well above the mean lets its youngest sequences sit a chunk out.
 """
 
+import bisect
 import dataclasses
+import itertools
 from collections.abc import Container
 from typing import NamedTuple
 
@@ -12,9 +18,20 @@ from marsjax.records import Reply, Request, RequestKey
 from marsjax.sampler.config import Shapes
 from marsjax.sampler.pages import PagePool, prefix_keys
 
+_EXPECTED_GROWTH = 1 / 8
+"""Of a request's `max_tokens`. Without it a new group, which is only a prompt, would look light."""
+_MOST_OVER_MEAN = 1.04
+"""A replica pauses sequences until it reads at most this many times the mean."""
+_MOST_PAUSED = 1 / 3
+"""Of a replica's reads, since the steps that pausing adds must each read the weights."""
+_LIGHT_LOAD = 1 / 8
+"""Of the cache. Reads below this cost about what the weights do, so pausing would not pay."""
+
 
 @dataclasses.dataclass(eq=False)
 class Sequence:
+    """One reply of a request, and the pages that it holds while it runs."""
+
     request: Request
     member: int
     reply: Reply
@@ -49,9 +66,12 @@ class Plan(NamedTuple):
     prefills: list[Prefill]
     copies: list[tuple[int, int]]
     decodes: list[Sequence]
+    """By slot. A request's replies are adjacent, so that a kernel can read their prompt once."""
 
 
 class _Replica:
+    """One replica's pages, and the sequences that hold them."""
+
     def __init__(self, shapes: Shapes) -> None:
         self.pool = PagePool(shapes.pages)
         self.running: list[Sequence] = []
@@ -59,11 +79,13 @@ class _Replica:
 
 
 class Scheduler:
-    """Older tasks go first, and when pages run out the youngest sequence gives its own up."""
+    """Begun replies go first, then older tasks. When pages run out the youngest is evicted."""
 
-    def __init__(self, shapes: Shapes) -> None:
+    def __init__(self, shapes: Shapes, shares_reads: bool = True) -> None:
+        """`shares_reads` is whether attention reads a prompt once for its adjacent replies."""
         self.shapes = shapes
         self.evictions = 0
+        self._shares_reads = shares_reads
         self._waiting: list[Sequence] = []
         self._replicas = [_Replica(shapes) for _ in range(shapes.replicas)]
 
@@ -92,39 +114,108 @@ class Scheduler:
         """
         for replica in self._replicas:
             self._grow(replica)
-        plans = {replica: Plan([], [], replica.running) for replica in self._replicas}
-        homes = {s.request.key: replica for replica in self._replicas for s in replica.running}
-        accepting, still_waiting = list(filter(self._has_slot, self._replicas)), []
-        for sequence in sorted(self._waiting, key=lambda s: s.rank):
-            if accepting and (only is None or sequence.request.key in only):
-                # A group stays on one replica, where its prompt's pages are.
-                replica = homes.get(sequence.request.key) or self._home(sequence, accepting)
-                if replica in accepting:
-                    if self._start(replica, sequence, plans[replica]):
-                        homes[sequence.request.key] = replica
-                        continue
-                    accepting.remove(replica)  # nobody overtakes, or a long prompt could starve
-            still_waiting.append(sequence)
-        self._waiting = still_waiting
+        plans = {replica: Plan([], [], []) for replica in self._replicas}
+        self._admit(plans, only)
         for replica, plan in plans.items():
             replica.pool.release([source for source, _ in plan.copies])
-        return [plan._replace(decodes=list(plan.decodes)) for plan in plans.values()]
+            replica.running.sort(key=lambda s: s.rank)
+            plan.decodes.extend(replica.running)
+        self._pause_busiest([plan.decodes for plan in plans.values()])
+        return list(plans.values())
 
-    def _home(self, sequence: Sequence, replicas: list[_Replica]) -> _Replica:
-        """The least busy, unless one with room holds a reply that the sequence continues."""
+    def _admit(self, plans: dict[_Replica, Plan], only: Container[RequestKey] | None) -> None:
+        """Starts the waiting sequences that there is room for, and adds their work to `plans`."""
+        accepting = list(filter(self._has_slot, self._replicas))
+        if not (accepting and self._waiting):
+            return
+        homes = {s.request.key: replica for replica in self._replicas for s in replica.running}
+        loads = {replica: self._expected_reads(replica.running) for replica in accepting}
+        started = set()
+        for group in self._waiting_groups(only):
+            if not accepting:
+                break
+            # A group stays on one replica, where its prompt's pages are.
+            key = group[0].request.key
+            replica = homes.get(key) or self._home(group, accepting, loads)
+            if replica not in accepting:
+                continue
+            for sequence in group:
+                if not self._start(replica, sequence, plans[replica]):
+                    accepting.remove(replica)  # nobody overtakes, or a long prompt could starve
+                    break
+                homes[key] = replica
+                started.add(sequence)
+            loads[replica] = self._expected_reads(replica.running)
+        self._waiting = [sequence for sequence in self._waiting if sequence not in started]
+
+    def _waiting_groups(self, only: Container[RequestKey] | None) -> list[list[Sequence]]:
+        """Returns each request's waiting sequences, in the order in which they should start.
+
+        Begun replies lead, so that after an update all replicas prefill them at once, and not
+        one at a time while the others wait. The longest go first, and the short even out the rest.
+        """
+        begun: dict[RequestKey, list[Sequence]] = {}
+        new: dict[RequestKey, list[Sequence]] = {}
+        for sequence in sorted(self._waiting, key=lambda s: s.rank):
+            if only is None or sequence.request.key in only:
+                groups = begun if sequence.reply.tokens else new
+                groups.setdefault(sequence.request.key, []).append(sequence)
+        return [*sorted(begun.values(), key=self._expected_reads, reverse=True), *new.values()]
+
+    def _home(
+        self, group: list[Sequence], replicas: list[_Replica], loads: dict[_Replica, float]
+    ) -> _Replica:
+        """Returns the least busy with room, unless one holds a reply that the group continues."""
         if len(replicas) == 1:
             return replicas[0]
-        keys = prefix_keys(sequence.tokens[:-1], self.shapes.page_size)
+        first = group[0]
+        keys = prefix_keys(first.tokens[:-1], self.shapes.page_size)
 
-        def cost(replica: _Replica) -> tuple[bool, int, int]:
+        def cost(replica: _Replica) -> tuple[bool, bool, bool, float]:
             pool, known = replica.pool, replica.pool.find(keys)
-            needed = self._pages_for_chunk(sequence) - len(known) + pool.unheld(known)
+            needed = self._pages_for_chunk(first) - len(known) + pool.unheld(known)
             has_room = self._has_slot(replica) and needed < pool.free
             # Not for an opening that all prompts share, which would draw them all to one replica.
             continues = has_room and not replica.replies.isdisjoint(known)
-            return not continues, len(replica.running), -replica.pool.free
+            splits_group = len(replica.running) + len(group) > self.shapes.slot_buckets[-1]
+            return not continues, not has_room, splits_group, loads[replica]
 
         return min(replicas, key=cost)
+
+    def _pause_busiest(self, decodes: list[list[Sequence]]) -> None:
+        """Takes the youngest sequences out of the lists that read well over the mean.
+
+        They keep their slots and pages, so a pause costs no prefill. The other replicas then step
+        sooner, finish sooner and take the new work. If one is idle, there is none to take.
+        """
+        if len(decodes) == 1 or not all(decodes):
+            return
+        running_totals = [list(itertools.accumulate(self._reads(slots))) for slots in decodes]
+        reads = [totals[-1] for totals in running_totals]
+        limit = max(
+            _MOST_OVER_MEAN * sum(reads) / len(reads),
+            (1 - _MOST_PAUSED) * max(reads),
+            _LIGHT_LOAD * self.shapes.pages * self.shapes.page_size,
+        )
+        for slots, totals in zip(decodes, running_totals, strict=True):
+            kept = max(1, bisect.bisect_right(totals, limit))
+            del slots[kept:]
+
+    def _reads(self, sequences: list[Sequence]) -> list[int]:
+        """Returns the tokens of KV that each sequence adds to a decode step, after those before."""
+        page_size, seen, reads = self.shapes.page_size, set[RequestKey](), []
+        for sequence in sequences:
+            request, shared = sequence.request, 0
+            if self._shares_reads and request.key in seen:
+                shared = (len(request.prompt) - 1) // page_size * page_size
+            seen.add(request.key)
+            reads.append(sequence.length - shared)
+        return reads
+
+    def _expected_reads(self, sequences: list[Sequence]) -> float:
+        """Returns the tokens that a step will read for these sequences, once they have grown."""
+        growth = _EXPECTED_GROWTH * sum(sequence.request.max_tokens for sequence in sequences)
+        return sum(self._reads(sequences)) + growth
 
     def _has_slot(self, replica: _Replica) -> bool:
         return len(replica.running) < self.shapes.slot_buckets[-1]

@@ -1,5 +1,6 @@
 """The scheduler against a model of the cache that remembers which prefix wrote each entry."""
 
+import itertools
 import random
 
 import pytest
@@ -22,7 +23,7 @@ def test_any_load_finishes_and_every_sequence_reads_its_own_prefix(seed):
         page_size=page,
         cache_tokens=rng.choice([LONGEST, 40, 400]),
     )
-    scheduler = Scheduler(plan_shapes(config, rng.choice([1, 2]), LONGEST, 0))
+    scheduler = Scheduler(plan_shapes(config, rng.choice([1, 2, 3]), LONGEST, 0))
     caches = [{} for _ in range(scheduler.shapes.replicas)]
     arrivals, unfinished = list(range(12)), set()
 
@@ -51,6 +52,8 @@ def test_any_load_finishes_and_every_sequence_reads_its_own_prefix(seed):
         assert sum(map(len, homes)) == len(set().union(*homes)), "a group is on two replicas"
         for cache, plan in zip(caches, plans, strict=True):
             assert len(plan.decodes) <= config.slots
+            runs = [key for key, _ in itertools.groupby(s.request.key for s in plan.decodes)]
+            assert len(runs) == len(set(runs)), "siblings are not adjacent"
             for sequence, start, end in plan.prefills:
                 for position in range(start, end):
                     compute(cache, sequence, position)
@@ -87,3 +90,94 @@ def test_a_next_turn_goes_elsewhere_when_its_own_replica_has_no_pages():
     scheduler.remove({first, other})
     turn = add(3, (*first.tokens, *[6] * 10))
     assert scheduler.plan()[1].decodes == [turn]
+
+
+def scheduler_of(replicas, slots=8, shares_reads=True):
+    config = SamplerConfig(slots=slots, decode_steps=1, page_size=1, cache_tokens=200)
+    return Scheduler(plan_shapes(config, replicas, 200, 0), shares_reads)
+
+
+def add_group(scheduler, serial, prompt, replies=(0,)):
+    """Adds a request whose prompt and replies have these lengths, and share no token."""
+    request = Request((serial, 0), "role", (serial,) * prompt, len(replies), 0, 40)
+    group = [
+        Sequence(request, member, Reply([100 + member] * length))
+        for member, length in enumerate(replies)
+    ]
+    for sequence in group:
+        scheduler.add(sequence)
+    return group
+
+
+def serials(plans):
+    return [[sequence.request.key[0] for sequence in plan.decodes] for plan in plans]
+
+
+def test_groups_are_placed_by_tokens_and_not_by_count():
+    scheduler = scheduler_of(2)
+    for serial, prompt in enumerate([21, 2, 2, 2, 2]):
+        add_group(scheduler, serial, prompt)
+    assert serials(scheduler.plan()) == [[0], [1, 2, 3, 4]]
+
+
+@pytest.mark.parametrize(("shares_reads", "replica"), [(True, 0), (False, 1)])
+def test_a_shared_prompt_weighs_what_the_kernel_reads(shares_reads, replica):
+    scheduler = scheduler_of(2, shares_reads=shares_reads)
+    add_group(scheduler, 0, prompt=12, replies=(0, 0))
+    add_group(scheduler, 1, prompt=22)
+    add_group(scheduler, 2, prompt=1)
+    assert 2 in serials(scheduler.plan())[replica]
+
+
+def test_siblings_that_start_apart_decode_side_by_side():
+    scheduler = scheduler_of(1, slots=3)
+    [first] = add_group(scheduler, 1, prompt=2)
+    add_group(scheduler, 2, prompt=2, replies=(0, 0, 0))
+    scheduler.plan()
+    scheduler.remove({first})
+    [older] = add_group(scheduler, 0, prompt=2)
+    assert serials(scheduler.plan()) == [[0, 2, 2]]
+    scheduler.remove({older})
+    assert serials(scheduler.plan()) == [[2, 2, 2]]
+
+
+def test_after_an_update_begun_replies_restart_before_an_older_tasks_new_ones():
+    scheduler = scheduler_of(1, slots=2)
+    group = add_group(scheduler, 5, prompt=2, replies=(0, 0))
+    scheduler.plan()
+    for sequence in group:
+        sequence.reply.tokens.append(9)
+    add_group(scheduler, 0, prompt=2, replies=(0, 0))
+    scheduler.forget_cache()
+    assert serials(scheduler.plan()) == [[5, 5]]
+
+
+def test_the_longest_begun_replies_are_placed_first():
+    scheduler = scheduler_of(2)
+    for serial, reply in enumerate([5, 5, 16]):
+        add_group(scheduler, serial, prompt=2, replies=(reply,))
+    assert serials(scheduler.plan()) == [[2], [0, 1]]
+
+
+def test_the_busiest_replica_pauses_its_youngest_and_prefills_nothing_to_resume():
+    scheduler = scheduler_of(2)
+    busy = add_group(scheduler, 0, prompt=1, replies=(30, 30, 30, 30))
+    [light] = add_group(scheduler, 1, prompt=1, replies=(30,))
+    add_group(scheduler, 2, prompt=1, replies=(30,))
+    # Of 124 tokens against 62, the mean's 93 are three sequences.
+    assert scheduler.plan()[0].decodes == busy[:3]
+    add_group(scheduler, 3, prompt=62)
+    plan, other = scheduler.plan()
+    assert plan.decodes == busy and not plan.prefills and light in other.decodes
+    assert scheduler.evictions == 0
+
+
+@pytest.mark.parametrize(
+    ("replies", "others"), [((30, 30, 30, 30), 0), ((5, 5, 5, 5), 1)], ids=["idle", "light"]
+)
+def test_nothing_is_paused_where_that_would_not_pay(replies, others):
+    scheduler = scheduler_of(2)
+    group = add_group(scheduler, 0, prompt=1, replies=replies)
+    for serial in range(others):
+        add_group(scheduler, 1 + serial, prompt=1)
+    assert scheduler.plan()[0].decodes == group
