@@ -21,6 +21,10 @@ class PipelineConfig(Options):
         0, "Update on fewer groups once this many train nothing; 0 always waits.", minimum=0
     )
     max_open_tasks: int = option(32, "Tasks that are played at once.", minimum=1)
+    batch_per_replica: bool = option(
+        False,
+        "Multiply --groups_per_update, --max_flat_groups and --max_open_tasks by the replicas.",
+    )
     synchronous: bool = option(
         False, "Play --max_open_tasks tasks to their end, then update on all of their groups."
     )
@@ -35,6 +39,21 @@ class PipelineConfig(Options):
         512, "Stop after this many tasks in a row have given nothing to train on.", minimum=1
     )
     deterministic: bool = option(False, "Wait for tools on fixed ticks, so that a run repeats.")
+
+    def for_replicas(self, replicas: int) -> "PipelineConfig":
+        """Returns the settings of a run with this many replicas, with every count as a total.
+
+        More open tasks alone would fill the slots, but their groups would queue and go stale.
+        """
+        if not self.batch_per_replica:
+            return self
+        return dataclasses.replace(
+            self,
+            groups_per_update=replicas * self.groups_per_update,
+            max_flat_groups=replicas * self.max_flat_groups,
+            max_open_tasks=replicas * self.max_open_tasks,
+            batch_per_replica=False,
+        )
 
 
 class Pipeline:

@@ -101,6 +101,7 @@ class Training:
         self._revision = model.revision
         self._stage = Stage(Chat(model.tokenizer, model.end_tokens), str(run.seed), config.longest)
         blueprint = Blueprint.of(config, model, devices)
+        self._pipeline_config = config.pipeline.for_replicas(blueprint.sampler.shapes.replicas)
         for doubt in task_sets.doubts(self._order, self._held_out, config.system.grader):
             display.warn(doubt)
         identity = {
@@ -165,7 +166,7 @@ class Training:
         step, saved = self._keeper.restore()
         sampler = self.engine.sampler(self._stage.chat.decode, version=step)
         pipeline = Pipeline(
-            config.pipeline, config.system, self._order.task_at, sampler, self._stage
+            self._pipeline_config, config.system, self._order.task_at, sampler, self._stage
         )
         self._open.callback(pipeline.close)
         if saved is None:
@@ -198,7 +199,7 @@ class Training:
             display.say(f"resuming at step {step}, with its open tasks afresh: {change}")
 
     def _play(self, pipeline: Pipeline) -> float:
-        settings, started = self.config.pipeline, time.monotonic()
+        settings, started = self._pipeline_config, time.monotonic()
         wanted = None if settings.synchronous else settings.groups_per_update
         with tqdm(total=wanted, desc="playing", unit="group", leave=False, disable=None) as bar:
 

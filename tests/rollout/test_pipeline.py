@@ -168,3 +168,10 @@ def test_a_run_whose_prompts_are_all_too_long_stops_too(deterministic):
     config = PipelineConfig(patience=32, deterministic=deterministic)
     with pytest.raises(MarsjaxError, match="prompts_too_long/solver 32"):
         Pipeline(config, system, lambda serial: TASK, sampler, sampler.stage).play()
+
+
+def test_counts_for_each_replica_become_totals_once():
+    counts = {"groups_per_update": 3, "max_flat_groups": 5, "max_open_tasks": 7}
+    totals = PipelineConfig(batch_per_replica=True, **counts).for_replicas(4)
+    assert totals == PipelineConfig(groups_per_update=12, max_flat_groups=20, max_open_tasks=28)
+    assert totals.for_replicas(4) == totals
