@@ -1,20 +1,26 @@
 """Floors on a run's time, from FLOPs and bytes alone. Communication and host work are left out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
+from marsjax.hardware import Chip
 from marsjax.kernels.tree_blocks import HIDDEN, block_kinds, whole_blocks
 from marsjax.learner.packing import Packed, pack
 from marsjax.models.config import ModelConfig
 from marsjax.models.decoder import weight_shapes
 from marsjax.records import Sample
+from marsjax.rollout.pipeline import PipelineConfig
+from marsjax.rollout.system import System, roles_of
 from marsjax.rollout.turns import Role
+from marsjax.run import simulation, workloads
 from marsjax.run.blueprint import Blueprint
-from marsjax.run.chips import Tpu
+
+_RESOLUTION = 128
+"""Simulated tokens in the longest sequence, which keeps the largest recipe to seconds."""
 
 
 class Lengths(NamedTuple):
@@ -28,6 +34,21 @@ class LearnerWork(NamedTuple):
     """Without padding, masked scores and rematerialisation."""
     executed_attention: float
     useful_attention: float
+
+
+class SamplingSeconds(NamedTuple):
+    """The parts of a sampling time. The first three are the mean replica's."""
+
+    prefill: float
+    prefill_again: float
+    """Of begun replies and their prompts, after an update or an eviction."""
+    decode: float
+    waiting: float
+    """For the busiest replica, in prefill and in decoding."""
+
+    @property
+    def total(self) -> float:
+        return sum(self)
 
 
 def draw_lengths(roles: Sequence[Role], groups: int, group_size: int) -> list[Lengths]:
@@ -86,20 +107,79 @@ def learner_work(blueprint: Blueprint, groups: Sequence[Lengths]) -> LearnerWork
     )
 
 
-def sampling_seconds(blueprint: Blueprint, groups: Sequence[Lengths], chip: Tpu) -> float:
-    """Prefill at the peak FLOP rate, and decoding at the peak bandwidth with full slots."""
-    model, shapes, resident = blueprint.sampler.model, blueprint.sampler.shapes, blueprint.resident
-    prefill = sum(
-        2 * active_parameters(model) * g.prompt + attention_flops(model) * g.prompt**2 / 2
-        for g in groups
+def update_sampling_floor(
+    blueprint: Blueprint, system: System, pipeline: PipelineConfig, chip: Chip
+) -> SamplingSeconds:
+    """Returns an update's sampling time in the steady state, if every group trains.
+
+    Lengths are uniform up to each role's limits. `pipeline` may still be counted per replica.
+    """
+    shapes, costs = blueprint.sampler.shapes, _costs_of(blueprint, chip)
+    work, updates = simulation.steady_state(
+        simulation.Simulation(shapes, costs, _RESOLUTION),
+        workloads.training_tasks(system, workloads.uniform),
+        pipeline.for_replicas(shapes.replicas),
+        longest_reply=max(role.max_tokens for role in roles_of(system)),
     )
-    replies = [(g.prompt, reply) for g in groups for reply in g.replies]
-    read = sum(reply * (prompt + reply / 2) for prompt, reply in replies) / shapes.replicas
-    decoded = sum(reply for _, reply in replies) / shapes.replicas
-    steps = max(decoded / shapes.slot_buckets[-1], *(reply for _, reply in replies))
-    weights = resident.sampler_weights * _share_read(model, decoded / steps)
-    decode = (steps * weights + read * resident.cache_token) / chip.bandwidth
-    return prefill / (chip.flops * blueprint.sampler.mesh.size) + decode
+    return SamplingSeconds(*(part / updates for part in seconds_of(work, costs)))
+
+
+def evaluation_sampling_floor(
+    blueprint: Blueprint, system: System, tasks: int, chip: Chip
+) -> SamplingSeconds:
+    """Returns the time of `tasks` tasks, in which each role gives one reply of uniform length."""
+    shapes, costs = blueprint.sampler.shapes, _costs_of(blueprint, chip)
+    work = simulation.simulate_evaluation(
+        simulation.Simulation(shapes, costs, _RESOLUTION),
+        workloads.evaluation_tasks(system, workloads.uniform, tasks),
+        max_open_tasks=2 * shapes.slots,
+    )
+    return seconds_of(work, costs)
+
+
+def seconds_of(work: simulation.Work, costs: simulation.Costs) -> SamplingSeconds:
+    """Returns a simulation's time, split into the mean replica's work and its waiting."""
+    mean_prefill = work.prefill_seconds + work.prefill_again_seconds
+    decode_wait = (work.busiest_reads - work.mean_reads) * costs.read_token
+    return SamplingSeconds(
+        prefill=work.prefill_seconds,
+        prefill_again=work.prefill_again_seconds,
+        decode=work.weights_seconds + work.mean_reads * costs.read_token,
+        waiting=max(0.0, work.busiest_prefill_seconds - mean_prefill + decode_wait),
+    )
+
+
+def replica_costs(
+    model: ModelConfig,
+    chip: Chip,
+    mesh_shape: Mapping[str, int],
+    weight_bytes: float,
+    cache_token_bytes: float,
+    shares_reads: bool,
+) -> simulation.Costs:
+    """Returns the costs of prefill at peak FLOPs and of decoding at peak bandwidth.
+
+    The bytes are those on one device.
+    """
+    flops = chip.flops * mesh_shape["tensor"]
+    held = sum(map(math.prod, weight_shapes(model).values()))
+    always_read = sum(_parameters(model, expert_share=0))
+    in_experts = sum(_parameters(model, expert_share=1)) - always_read
+    passed_over = 1 - model.experts_per_token / (model.experts or 1)
+
+    def read_weights(tokens: float) -> float:
+        # Tokens are routed at random, and a device's experts serve the whole expert axis.
+        touched = 1 - passed_over ** max(tokens * mesh_shape["expert"], 1)
+        share = (always_read + touched * in_experts) / held
+        return weight_bytes * share / chip.bandwidth
+
+    return simulation.Costs(
+        prefill_token=2 * active_parameters(model) / flops,
+        prefill_pair=attention_flops(model) / flops,
+        read_token=cache_token_bytes / chip.bandwidth,
+        read_weights=read_weights,
+        shares_reads=shares_reads,
+    )
 
 
 def active_parameters(model: ModelConfig) -> float:
@@ -112,18 +192,25 @@ def attention_flops(model: ModelConfig) -> int:
     return 4 * model.layers * model.heads * model.head_dim
 
 
+def _costs_of(blueprint: Blueprint, chip: Chip) -> simulation.Costs:
+    sampler, held = blueprint.sampler, blueprint.resident
+    shares_reads = sampler.attention.backend != "pallas"
+    return replica_costs(
+        sampler.model,
+        chip,
+        sampler.mesh.shape,
+        held.sampler_weights,
+        held.cache_token,
+        shares_reads,
+    )
+
+
 def _parameters(model: ModelConfig, expert_share: float, prefix: str = "") -> list[float]:
     return [
         math.prod(shape) * (expert_share if len(shape) == 4 else 1)
         for name, shape in weight_shapes(model).items()
         if name.startswith(prefix) and (name != "embedding" or model.tied)
     ]
-
-
-def _share_read(model: ModelConfig, tokens: float) -> float:
-    """Of the weights, by a decode step of this many tokens, each routed at random."""
-    touched = 1 - (1 - model.experts_per_token / (model.experts or 1)) ** max(tokens, 1)
-    return sum(_parameters(model, touched)) / sum(map(math.prod, weight_shapes(model).values()))
 
 
 def _visible_pairs(lengths: Lengths) -> float:
