@@ -129,7 +129,7 @@ class Scheduler:
         if not (accepting and self._waiting):
             return
         homes = {s.request.key: replica for replica in self._replicas for s in replica.running}
-        loads = {replica: self._expected_reads(replica.running) for replica in accepting}
+        loads: dict[_Replica, float] = {}  # filled by `_home`, which many chunks never need
         started = set()
         for group in self._waiting_groups(only):
             if not accepting:
@@ -145,7 +145,7 @@ class Scheduler:
                     break
                 homes[key] = replica
                 started.add(sequence)
-            loads[replica] = self._expected_reads(replica.running)
+            loads.pop(replica, None)
         self._waiting = [sequence for sequence in self._waiting if sequence not in started]
 
     def _waiting_groups(self, only: Container[RequestKey] | None) -> list[list[Sequence]]:
@@ -168,6 +168,9 @@ class Scheduler:
         """Returns the least busy with room, unless one holds a reply that the group continues."""
         if len(replicas) == 1:
             return replicas[0]
+        for replica in replicas:
+            if replica not in loads:
+                loads[replica] = self._expected_reads(replica.running)
         first = group[0]
         keys = prefix_keys(first.tokens[:-1], self.shapes.page_size)
 
