@@ -1,22 +1,60 @@
-"""What the learner's kernels have in common."""
+"""Chooses a kernel's back end. Only "auto" chooses: a named one is used or refused."""
 
+import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from marsjax import mesh as meshes
 from marsjax.errors import require
 
 LANES = 128
-"""Of a TPU's vector registers."""
+"""The width of a TPU's vector registers."""
+
+HOPPER = ("hopper", "hopper_interpret")
+"""The Mosaic GPU kernels: on an H100 or H200, and interpreted on a CPU."""
+
+_OLDEST_JAX_FOR_HOPPER = (0, 11, 2)
 
 
 def choose_backend(backend: str, mesh: Mesh, flag: str) -> str:
-    """Only "auto" chooses: a back end that is named is used or refused."""
+    """Returns the back end of a kernel that has a TPU version and an XLA one."""
     platform = meshes.platform(mesh)
     if backend == "auto":
         return "pallas" if platform == "tpu" else "xla"
     require(
         backend != "pallas" or platform == "tpu",
         f"--{flag}=pallas needs a TPU, and the devices are {platform}; "
-        "use xla, or interpret to run the TPU kernel slowly",
+        "use auto, or interpret to run the TPU kernel slowly",
     )
     return backend
+
+
+def choose_hopper(
+    backend: str, mesh: Mesh, dtype: DTypeLike, flag: str, shapes: dict[str, bool]
+) -> str | None:
+    """Returns the Hopper back end to use, or None for another.
+
+    `shapes` has each thing that the kernel needs of its shapes, and whether that holds.
+    """
+    if backend not in ("auto", *HOPPER):
+        return None
+    device = mesh.devices.flat[0]
+    if backend == "hopper_interpret":
+        needs = {"one CPU device": device.platform == "cpu" and mesh.size == 1}
+    else:
+        is_hopper = getattr(device, "compute_capability", None) == "9.0"
+        needs = {f"an H100 or H200, not {device.device_kind}": is_hopper}
+    recent = jax.__version_info__ >= _OLDEST_JAX_FOR_HOPPER
+    needs[f"JAX 0.11.2 or later (and so Python 3.12), not {jax.__version__}"] = recent
+    needs["--dtype=bfloat16"] = jnp.dtype(dtype) == jnp.bfloat16
+    unmet = [need for need, holds in (needs | shapes).items() if not holds]
+    if backend == "auto":
+        return None if unmet else "hopper"
+    require(not unmet, f"--{flag}={backend} needs {'; and '.join(unmet)}")
+    return backend
+
+
+def hopper_head_size(head_dim: int) -> dict[str, bool]:
+    """Returns what both attention kernels need of a head, for `choose_hopper`."""
+    return {f"heads of size 64 or 128, not {head_dim}": head_dim in (64, 128)}

@@ -12,15 +12,27 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from marsjax import mesh as meshes
+from marsjax.kernels.backends import HOPPER, choose_hopper
 from marsjax.kernels.products import KEPT, precision_of
 
+BACKENDS = ("auto", *HOPPER, "xla")
 _CHUNK_TOKENS = 16_384
 """Gathered tokens at a time: enough to pay for reading the weights, and no more."""
 
 _ROWS, _INWARD, _OUTWARD = P(meshes.BATCH), P("expert", None, "tensor"), P("expert", "tensor")
+
+
+def choose_experts_backend(
+    backend: str, mesh: Mesh, hidden_size: int, mlp_size: int, dtype: DTypeLike
+) -> str:
+    """Returns the back end of the grouped product. `mlp_size` is one device's part of an expert."""
+    need = f"experts whose sides are multiples of 64, not {hidden_size} x {mlp_size}"
+    shapes = {need: hidden_size % 64 == 0 and mlp_size % 64 == 0}
+    return choose_hopper(backend, mesh, dtype, "experts_backend", shapes) or "xla"
 
 
 def gated(gate: Float[Array, "... mlp"], up: Float[Array, "... mlp"]) -> Float[Array, "... mlp"]:
@@ -36,6 +48,7 @@ def mix_experts(
     down: Float[Array, "experts mlp hidden"],
     *,
     mesh: Mesh,
+    backend: str = "xla",
     chunk_tokens: int = _CHUNK_TOKENS,
 ) -> Float[Array, "rows length hidden"]:
     """Each token's sum, by `gates`, of its `chosen` experts' MLPs."""
@@ -49,7 +62,7 @@ def mix_experts(
     )
     def on_device(columns: tuple[Array, ...], weights: tuple[Array, ...]) -> Array:
         flat = [column.reshape(-1, column.shape[-1]) for column in columns]
-        apply, tokens = functools.partial(_own_experts, weights), len(flat[0])
+        apply, tokens = functools.partial(_own_experts, backend, weights), len(flat[0])
         if tokens <= chunk:
             return apply(flat).reshape(1, *columns[0].shape)
         padding = (0, -tokens % chunk), (0, 0)
@@ -60,7 +73,7 @@ def mix_experts(
     return on_device((x, chosen, gates), (gate, up, down)).sum(0, dtype=x.dtype)
 
 
-def _own_experts(weights: tuple[Array, ...], columns: list[Array]) -> Array:
+def _own_experts(backend: str, weights: tuple[Array, ...], columns: list[Array]) -> Array:
     (gate, up, down), count = weights, len(weights[0])
     x, chosen, gates = jax.lax.all_gather(columns, "expert", tiled=True)
     local = chosen.reshape(-1) - jax.lax.axis_index("expert") * count
@@ -72,7 +85,7 @@ def _own_experts(weights: tuple[Array, ...], columns: list[Array]) -> Array:
     ours = (jnp.arange(len(order)) < sizes.sum())[:, None]
 
     def grouped(rows: Array, matrices: Array) -> Array:
-        out = jax.lax.ragged_dot(jnp.where(ours, rows, 0), matrices, sizes, precision_of(x.dtype))
+        out = _grouped_product(backend, jnp.where(ours, rows, 0), matrices, sizes)
         return checkpoint_name(jnp.where(ours, out, 0), KEPT)
 
     rows = _permute(jnp.repeat(x, chosen.shape[1], 0), order, inverse)
@@ -80,6 +93,14 @@ def _own_experts(weights: tuple[Array, ...], columns: list[Array]) -> Array:
     results = _permute(rows, inverse, order).reshape(*chosen.shape, -1)
     mixed = (results * gates[..., None]).sum(1).astype(x.dtype)
     return jax.lax.psum_scatter(mixed, "expert", tiled=True)
+
+
+def _grouped_product(backend: str, rows: Array, matrices: Array, sizes: Array) -> Array:
+    if backend == "xla":
+        return jax.lax.ragged_dot(rows, matrices, sizes, precision_of(rows.dtype))
+    from marsjax.kernels import experts_hopper  # only the runs that use Mosaic GPU import it
+
+    return experts_hopper.grouped_product(rows, matrices, sizes, backend == "hopper_interpret")
 
 
 @jax.custom_vjp

@@ -23,11 +23,9 @@ def forward(shard: Shard, tiles: Tiles) -> Running:
                 folded,
             )
 
-        return lax.fori_loop(0, shard.blocks, token_step, running)
+        return _over_token_tiles(shard, token_step, running)
 
-    return lax.fori_loop(
-        0, _vocab_steps(shard, tiles), vocab_step, Running.empty(len(shard.hidden))
-    )
+    return _over_vocabulary_tiles(shard, tiles, vocab_step, Running.empty(len(shard.hidden)))
 
 
 def backward(
@@ -46,15 +44,22 @@ def backward(
             return d_hidden, d_rows + tile.d_unembedding(d_logits)
 
         d_rows = jnp.zeros(unembedding.shape, jnp.float32)
-        d_hidden, d_rows = lax.fori_loop(0, shard.blocks, token_step, (d_hidden, d_rows))
+        d_hidden, d_rows = _over_token_tiles(shard, token_step, (d_hidden, d_rows))
         return d_hidden, _add_at(d_unembedding, d_rows, ids[0, 0])
 
     grads = jnp.zeros(shard.hidden.shape, jnp.float32), jnp.zeros_like(shard.unembedding)
-    return lax.fori_loop(0, _vocab_steps(shard, tiles), vocab_step, grads)
+    return _over_vocabulary_tiles(shard, tiles, vocab_step, grads)
 
 
-def _vocab_steps(shard: Shard, tiles: Tiles) -> Array:
-    return jnp.where(shard.blocks > 0, -(-shard.vocab_size // tiles.vocab), 0)
+def _over_vocabulary_tiles(shard: Shard, tiles: Tiles, step: Any, start: Any) -> Any:
+    count = jnp.where(shard.blocks > 0, -(-shard.vocab_size // tiles.vocab), 0)
+    with jax.named_scope("vocabulary_tiles"):
+        return lax.fori_loop(0, count, step, start)
+
+
+def _over_token_tiles(shard: Shard, step: Any, start: Any) -> Any:
+    with jax.named_scope("token_tiles"):
+        return lax.fori_loop(0, shard.blocks, step, start)
 
 
 def _vocab_rows(shard: Shard, tiles: Tiles, index: Array) -> tuple[Array, Array, Array]:

@@ -1,6 +1,7 @@
-"""Causal attention of flat query tokens over a paged KV cache: JAX's TPU kernel, or XLA."""
+"""Causal attention of flat query tokens over a paged KV cache, on a TPU, on Hopper or in XLA."""
 
 import dataclasses
+from typing import Any
 
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import ragged_paged_attention as ragged
@@ -10,68 +11,120 @@ from jaxtyping import Array, Float, Int
 
 from marsjax import mesh as meshes
 from marsjax.errors import require
-from marsjax.kernels import paged_attention_xla
+from marsjax.kernels import paged_attention_xla, paged_jobs
+from marsjax.kernels.backends import HOPPER, choose_hopper, hopper_head_size
 
-BACKENDS = ("auto", "pallas", "xla")
+BACKENDS = ("auto", "pallas", *HOPPER, "xla")
 _SCALAR_MEMORY_ENTRIES = 200_000  # of a TPU core's 1 MiB, which holds the page table
 _BLOCK_BYTES = 2**20
 _MOST_BLOCK_PAGES = 32  # the kernel unrolls a copy for each
 
 
 @dataclasses.dataclass(frozen=True)
+class PagedShape:
+    """The sizes of paged attention on one device."""
+
+    page_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+
+@dataclasses.dataclass(frozen=True)
 class PagedKernel:
+    """A back end of paged attention, with all that it must know before tracing."""
+
     backend: str
+    shape: PagedShape
     block_pages: int
     """Pages of one sequence that are read at a time."""
+
+    @property
+    def shares_reads(self) -> bool:
+        """Whether siblings in adjacent slots read their prompt once. The TPU's kernel does not."""
+        return self.backend != "pallas"
 
 
 def choose_paged_kernel(
     backend: str,
     mesh: Mesh,
-    page: tuple[int, int, int],
+    shape: PagedShape,
     table: tuple[int, int],
     dtype: DTypeLike,
+    cache_dtype: DTypeLike,
 ) -> PagedKernel:
-    """`page` is a device's (page size, key-value heads, head size), and `table` the largest one."""
-    (page_size, kv_heads, head_dim), platform = page, meshes.platform(mesh)
-    itemsize = jnp.dtype(dtype).itemsize
-    words = 2 * kv_heads * itemsize // 4  # the kernel tiles the heads by 32-bit words
+    """Returns the kernel for page tables of at most `table`: (slots, pages of a sequence)."""
+    page_size, heads, kv_heads, head_dim = dataclasses.astuple(shape)
+    block = paged_jobs.BLOCK
+    shapes = hopper_head_size(head_dim) | {
+        f"a --page_size of 8, 16, 32 or a multiple of {block}, not {page_size}": (
+            page_size in (8, 16, 32) or page_size % block == 0
+        ),
+        f"at most {block} query heads for each key-value head": heads <= block * kv_heads,
+    }
+    if chosen := choose_hopper(backend, mesh, dtype, "paged_backend", shapes):
+        return PagedKernel(chosen, shape, max(1, block // page_size))
+
+    platform, itemsize = meshes.platform(mesh), jnp.dtype(cache_dtype).itemsize
+    words = 2 * kv_heads * itemsize / 4  # the TPU kernel tiles the heads by 32-bit words
     suits = platform == "tpu" and head_dim == 128 and (words in (1, 2, 4) or words % 8 == 0)
     require(
         backend != "pallas" or suits,
         "--paged_backend=pallas needs a TPU, heads of size 128, and a power of two of key-value "
-        f"heads on each chip; here {platform} has {kv_heads} of size {head_dim}",
+        "heads on each chip (two or more in 8 bits); "
+        f"here {platform} has {kv_heads} of size {head_dim}",
     )
     if backend == "xla" or not suits:
         # Small blocks follow a CPU's short contexts closely; accelerators want fewer, larger steps.
         pages = (32 if platform == "cpu" else 512) // page_size
-        return PagedKernel("xla", min(max(1, pages), table[1]))
+        return PagedKernel("xla", shape, min(max(1, pages), table[1]))
     require(
         table[0] * table[1] <= _SCALAR_MEMORY_ENTRIES,
         f"a page table of {table[0]} slots x {table[1]} pages is too large for a TPU's scalar "
         "memory; raise --page_size or lower --slots",
     )
-    pages = min(_BLOCK_BYTES // (4 * words * head_dim), 2048) // page_size
-    return PagedKernel("pallas", min(max(1, pages), _MOST_BLOCK_PAGES, table[1]))
+    pages = min(_BLOCK_BYTES // (2 * kv_heads * itemsize * head_dim), 2048) // page_size
+    return PagedKernel("pallas", shape, min(max(1, pages), _MOST_BLOCK_PAGES, table[1]))
+
+
+def plan_attention(
+    kv_lengths: Int[Array, "sequences"],
+    page_table: Int[Array, "sequences pages_per_sequence"],
+    query_starts: Int[Array, "sequences+1"],
+    tokens: int,
+    kernel: PagedKernel,
+) -> Any:
+    """Returns the arrays that tell `paged_attention` what to read. They serve every layer.
+
+    Sequence s has queries `query_starts[s]:query_starts[s + 1]`, the last of its tokens.
+    Sequences with no query come last.
+    """
+    where, shape = (kv_lengths, page_table, query_starts), kernel.shape
+    if kernel.backend in HOPPER:
+        return paged_jobs.plan(*where, tokens, shape.page_size, shape.heads, shape.kv_heads)
+    if kernel.backend == "xla":
+        return paged_attention_xla.plan(*where, tokens, shape.page_size, kernel.block_pages)
+    return where
 
 
 def paged_attention(
     q: Float[Array, "tokens heads head_dim"],
     kv_pages: Float[Array, "pages page_size 2*kv_heads head_dim"],
-    kv_lengths: Int[Array, "sequences"],
-    page_table: Int[Array, "sequences pages_per_sequence"],
-    query_starts: Int[Array, "sequences+1"],
+    plan: Any,
     kernel: PagedKernel,
 ) -> Float[Array, "tokens heads head_dim"]:
-    """Sequence s has queries `query_starts[s]:query_starts[s + 1]`, the last of its tokens.
+    """Returns the attention's output, and 0 for the tokens after the last query.
 
-    Sequences with no query come last, and tokens after the last query give 0. Keys and values
-    alternate on the third axis of `kv_pages`.
+    Keys and values alternate on the third axis of `kv_pages`, whose type may be narrower than q's.
     """
+    if kernel.backend in HOPPER:
+        from marsjax.kernels import paged_attention_hopper  # only runs that use Mosaic GPU pay
+
+        return paged_attention_hopper.attend(q, kv_pages, plan, kernel.backend != "hopper")
     if kernel.backend == "xla":
-        return paged_attention_xla.attend(
-            q, kv_pages, kv_lengths, page_table, query_starts, kernel.block_pages
-        )
+        return paged_attention_xla.attend(q, kv_pages, plan)
+    kv_lengths, page_table, query_starts = plan
+    widen = None if kv_pages.dtype == q.dtype else 1.0  # it converts only the pages that it scales
     # The kernel starts a copy for a first sequence whatever it is told, so an idle replica has one.
     starts = query_starts.at[1:].max(1)
     out = ragged.ragged_paged_attention(
@@ -82,6 +135,8 @@ def paged_attention(
         starts,
         jnp.count_nonzero(jnp.diff(starts))[None],
         sm_scale=q.shape[-1] ** -0.5,
+        k_scale=widen,
+        v_scale=widen,
         num_kv_pages_per_block=kernel.block_pages,
         # Each sequence pays for a whole block of queries, and in decoding it has only one.
         num_queries_per_block=min(len(q), 4 if len(q) == len(kv_lengths) else 32),

@@ -1,4 +1,4 @@
-"""Plain versions of packed attention and the experts, for checks. No run uses them."""
+"""Plain versions of both kinds of attention and of the experts, for checks. No run uses them."""
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,25 @@ def reference_tree_attention(
     at = jnp.arange(q.shape[1])
     mask = (at <= at[:, None]) & (at[:, None] < subtree_end[:, None])
     return jax.nn.dot_product_attention(q, k, v, mask=mask[:, None])
+
+
+def reference_paged_attention(
+    q: Float[Array, "tokens heads head_dim"],
+    kv_pages: Float[Array, "pages page_size 2*kv_heads head_dim"],
+    kv_lengths: Int[Array, "sequences"],
+    page_table: Int[Array, "sequences pages_per_sequence"],
+    query_starts: Int[Array, "sequences+1"],
+) -> Float[Array, "tokens heads head_dim"]:
+    """Attends every query to every sequence, and keeps the result from its own."""
+    token, out = jnp.arange(len(q)), jnp.zeros_like(q)
+    for length, pages, start, end in zip(
+        kv_lengths, page_table, query_starts[:-1], query_starts[1:], strict=True
+    ):
+        kv = kv_pages[pages].reshape(-1, *kv_pages.shape[2:])
+        mask = jnp.arange(len(kv)) <= (length - (end - token))[:, None]
+        attended = jax.nn.dot_product_attention(q, kv[:, 0::2], kv[:, 1::2], mask=mask[None])
+        out = jnp.where(((start <= token) & (token < end))[:, None, None], attended, out)
+    return out
 
 
 def reference_experts(

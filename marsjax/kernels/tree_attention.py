@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from marsjax import mesh as meshes
 from marsjax.kernels import tree_attention_tpu, tree_attention_xla
-from marsjax.kernels.backends import LANES, choose_backend
+from marsjax.kernels.backends import HOPPER, LANES, choose_backend, choose_hopper, hopper_head_size
 from marsjax.kernels.tree_blocks import whole_blocks
 
-BACKENDS = ("auto", "pallas", "interpret", "xla")
+BACKENDS = ("auto", "pallas", "interpret", *HOPPER, "xla")
 _ROWS, _HEADS = P(meshes.BATCH), P(meshes.BATCH, None, "tensor")
 
 _Heads = Float[Array, "rows length _ head_dim"]
@@ -23,6 +24,8 @@ _Heads = Float[Array, "rows length _ head_dim"]
 
 @dataclasses.dataclass(frozen=True)
 class TreeKernel:
+    """A back end of packed attention, with all that it must know before tracing."""
+
     backend: str
     mesh: Mesh
     largest_block: int
@@ -32,10 +35,13 @@ class TreeKernel:
         return min(self.largest_block, length + -length % unit)
 
 
-def choose_tree_kernel(backend: str, mesh: Mesh) -> TreeKernel:
-    # Small blocks follow the mask closely. On a GPU each one returns to the host.
+def choose_tree_kernel(backend: str, mesh: Mesh, head_dim: int, dtype: DTypeLike) -> TreeKernel:
+    flag = "attention_backend"
+    if chosen := choose_hopper(backend, mesh, dtype, flag, hopper_head_size(head_dim)):
+        return TreeKernel(chosen, mesh, _hopper().BLOCK)
+    # Small blocks follow the mask closely. In XLA on a GPU, each one returns to the host.
     block = {"cpu": LANES, "gpu": 1024}.get(meshes.platform(mesh), 512)
-    return TreeKernel(choose_backend(backend, mesh, "attention_backend"), mesh, block)
+    return TreeKernel(choose_backend(backend, mesh, flag), mesh, block)
 
 
 def tree_attention(
@@ -44,22 +50,33 @@ def tree_attention(
     """The function from queries, keys and values, for every layer. Each batch shard has one row."""
     rows, length = subtree_end.shape
     assert rows == meshes.batch_shards(kernel.mesh)
-    block, xla = kernel.block_for(length), kernel.backend == "xla"
+    block, backend = kernel.block_for(length), kernel.backend
 
     @jax.shard_map(mesh=kernel.mesh, in_specs=_ROWS, out_specs=_ROWS, check_vma=False)
     def describe(subtree_end: Array) -> Any:
         ends = whole_blocks(subtree_end[0], block)
-        return ends if xla else tree_attention_tpu.tables(ends)
+        if backend in HOPPER:
+            return _hopper().tables(ends)
+        return ends if backend == "xla" else tree_attention_tpu.tables(ends)
 
     @jax.shard_map(mesh=kernel.mesh, in_specs=(_ROWS, _HEADS), out_specs=_HEADS, check_vma=False)
     def on_device(mask: Any, qkv: tuple[Array, ...]) -> Array:
-        padding = (0, 0), (0, -length % block), (0, 0)
-        q, k, v = (jnp.pad(x[0].swapaxes(0, 1), padding) for x in qkv)
-        if xla:
+        padded = [jnp.pad(x[0], ((0, -length % block), (0, 0), (0, 0))) for x in qkv]
+        if backend in HOPPER:
+            return _hopper().attend(mask, *padded, backend == "hopper_interpret")[None, :length]
+        q, k, v = (x.swapaxes(0, 1) for x in padded)
+        if backend == "xla":
             out = tree_attention_xla.attend(mask, q, k, v)
         else:
-            out = tree_attention_tpu.attend(mask, q, k, v, kernel.backend == "interpret")
+            out = tree_attention_tpu.attend(mask, q, k, v, backend == "interpret")
         return out.swapaxes(0, 1)[None, :length]
 
     mask = describe(subtree_end)
     return lambda *qkv: on_device(mask, qkv)
+
+
+def _hopper() -> Any:
+    """Returns the Hopper kernels' module. Only the runs that use Mosaic GPU pay to import it."""
+    from marsjax.kernels import tree_attention_hopper
+
+    return tree_attention_hopper

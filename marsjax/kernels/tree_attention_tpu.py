@@ -73,7 +73,13 @@ def attend(
         mask_function=None,
         interpret=interpret,
     )
-    return kernel(q * q.shape[-1] ** -0.5, k, v)  # type: ignore[return-value]
+    q *= q.shape[-1] ** -0.5
+    if len(k) % 2:
+        return kernel(q, k, v)  # type: ignore[return-value]
+    # No axis of splash's backward grids is parallel, so they would use one of a v4 or v5p chip's
+    # two cores. Mapping over two halves of the heads adds one that is.
+    halves = (x.reshape(2, -1, *x.shape[1:]) for x in (q, k, v))
+    return jax.vmap(kernel)(*halves).reshape(q.shape)  # type: ignore[union-attr]
 
 
 def _next(values: Array, wanted: Array) -> Array:

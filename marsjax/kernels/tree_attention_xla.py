@@ -50,7 +50,8 @@ def _scores(ends: Array, queries: Array, keys: Array, row: Any, column: Any) -> 
 def _over_seen_blocks(kinds: Array, step: Callable[[Array, Any], Any], start: Any) -> Any:
     order = jnp.argsort(kinds == HIDDEN)
     count = (kinds != HIDDEN).sum()
-    return jax.lax.fori_loop(0, count, lambda n, state: step(order[n], state), start)
+    with jax.named_scope("seen_blocks"):
+        return jax.lax.fori_loop(0, count, lambda n, state: step(order[n], state), start)
 
 
 @jax.custom_vjp

@@ -1,0 +1,163 @@
+"""Random inputs on which one back end of a kernel is held against another, on one device.
+
+A run checks the Hopper kernels with them as it starts. The accelerator benchmark times them too.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from marsjax import mesh as meshes
+from marsjax.kernels import references
+from marsjax.kernels.experts import mix_experts
+from marsjax.kernels.paged_attention import (
+    PagedShape,
+    choose_paged_kernel,
+    paged_attention,
+    plan_attention,
+)
+from marsjax.kernels.tree_attention import choose_tree_kernel, tree_attention
+
+TOLERANCE = {"bfloat16": 2e-2, "float32": 1e-4}
+"""The largest `Case.error` that rounding explains."""
+
+_GROUP_SIZE = 4
+
+
+class Case(NamedTuple):
+    """A kernel as a function of its back end, its floating-point inputs and its indices."""
+
+    function: Callable[..., Any]
+    values: tuple[jax.Array, ...]
+    indices: tuple[np.ndarray, ...]
+
+    def compile(self, backend: str) -> Callable[[], Any]:
+        """Returns a function that runs the back end on the inputs."""
+        program = jax.jit(functools.partial(self.function, backend))
+        return functools.partial(program, self.values, jax.device_put(self.indices))
+
+    def error(self, backend: str, against: str) -> float:
+        """Returns the largest error of a row of the results, against a back end in float32.
+
+        "reference" is plain code, whose memory grows as the square of the context.
+        """
+        wide = self._replace(values=tuple(x.astype(jnp.float32) for x in self.values))
+        with jax.default_matmul_precision("highest"):
+            expected = wide.compile(against)()
+        errors = jax.tree.map(_error, self.compile(backend)(), expected)
+        return float(np.max(jax.tree.leaves(errors)))
+
+
+def packed_attention_case(
+    heads: int, kv_heads: int, head_dim: int, length: int, dtype: DTypeLike
+) -> Case:
+    """Returns a row with a prompt, three replies to it and a second sample, and its gradients."""
+    prompt, *ends = (round(share * length) for share in (0.27, 0.45, 0.7, 0.81, 1))
+    subtree_end = np.repeat([ends[2], *ends], np.diff([0, prompt, *ends]))[None]
+
+    def function(backend: str, qkv: Any, indices: Any) -> Any:
+        attend: Any = functools.partial(references.reference_tree_attention, *indices)
+        if backend != "reference":
+            kernel = choose_tree_kernel(backend, one_device(), head_dim, qkv[0].dtype)
+            attend = tree_attention(*indices, kernel)
+        return with_gradients(attend, qkv)
+
+    shapes = [(1, length, count, head_dim) for count in (heads, kv_heads, kv_heads)]
+    return Case(function, normal(dtype, *shapes), (subtree_end,))
+
+
+def decode_case(
+    shape: PagedShape, slots: int, context: int, dtype: DTypeLike, cache_dtype: DTypeLike
+) -> Case:
+    """Returns one step of groups that share their prompts, with contexts of up to `context`."""
+    lengths = np.random.default_rng(0).integers(context // 2, context, slots) + 1
+    return _paged_case(shape, slots, np.ones(slots, int), lengths, dtype, cache_dtype)
+
+
+def prefill_case(
+    shape: PagedShape, tokens: int, context: int, dtype: DTypeLike, cache_dtype: DTypeLike
+) -> Case:
+    """Returns the end of a long context, a whole short prompt, a lone token and some padding."""
+    queries = np.array([tokens * 3 // 4 + 1, tokens // 5, 1, 0])
+    lengths = np.array([context, tokens // 5, context // 2, 0])
+    return _paged_case(shape, tokens, queries, lengths, dtype, cache_dtype)
+
+
+def experts_case(
+    experts: int, per_token: int, hidden: int, mlp: int, tokens: int, dtype: DTypeLike
+) -> Case:
+    """Returns a mixture of experts and its gradients."""
+    # Two more experts are elsewhere, as on an expert axis, so some rows are in no group.
+    chosen = np.random.default_rng(0).random((1, tokens, experts + 2)).argsort()[..., :per_token]
+
+    def function(backend: str, values: Any, indices: Any) -> Any:
+        mix: Any = functools.partial(mix_experts, mesh=one_device(), backend=backend)
+        if backend == "reference":
+            mix = references.reference_experts
+        return with_gradients(lambda x, *rest: mix(x, *indices, *rest), values)
+
+    inward, outward = (experts, hidden, mlp), (experts, mlp, hidden)
+    x, gates, *weights = normal(dtype, (1, tokens, hidden), chosen.shape, inward, inward, outward)
+    return Case(function, (x, gates, *(w * w.shape[1] ** -0.5 for w in weights)), (chosen,))
+
+
+def one_device() -> Mesh:
+    return meshes.make_mesh({}, jax.local_devices()[:1])
+
+
+def normal(dtype: DTypeLike, *shapes: tuple[int, ...]) -> tuple[jax.Array, ...]:
+    """Returns an array of standard normal values for each shape."""
+    return tuple(
+        jax.random.normal(jax.random.key(seed), shape).astype(dtype)
+        for seed, shape in enumerate(shapes)
+    )
+
+
+def with_gradients(function: Callable[..., Any], inputs: Any) -> Any:
+    """Returns the function's result, and the inputs' gradients for a fixed random cotangent."""
+    out, pull_back = jax.vjp(function, *inputs)
+    cotangent = jax.random.normal(jax.random.key(99), out.shape).astype(jnp.bfloat16)
+    return out, pull_back(cotangent.astype(out.dtype))
+
+
+def _paged_case(
+    shape: PagedShape,
+    tokens: int,
+    queries: np.ndarray,
+    lengths: np.ndarray,
+    dtype: DTypeLike,
+    cache_dtype: DTypeLike,
+) -> Case:
+    sequences, width = len(lengths), -(-lengths.max() // shape.page_size)
+    table = np.random.default_rng(0).permutation(sequences * width).reshape(sequences, width)
+    leaders = np.arange(sequences) // _GROUP_SIZE * _GROUP_SIZE
+    table[:, : width // 3] = table[leaders, : width // 3]
+
+    def function(backend: str, values: Any, indices: Any) -> Any:
+        q, pages = values
+        if backend == "reference":
+            return references.reference_paged_attention(q, pages, *indices)
+        dtypes = q.dtype, pages.dtype
+        kernel = choose_paged_kernel(backend, one_device(), shape, (sequences, width), *dtypes)
+        kv_lengths, page_table, query_starts = indices
+        plan = plan_attention(kv_lengths, page_table, query_starts, tokens, kernel)
+        return paged_attention(q, pages, plan, kernel)
+
+    pool = table.size, shape.page_size, 2 * shape.kv_heads, shape.head_dim
+    q, pages = normal(dtype, (tokens, shape.heads, shape.head_dim), pool)
+    starts = np.concatenate([[0], np.cumsum(queries)])
+    return Case(function, (q, pages.astype(cache_dtype)), (lengths, table, starts))
+
+
+@jax.jit
+def _error(actual: jax.Array, expected: jax.Array) -> jax.Array:
+    """Row by row, so that a few wrong tokens cannot hide. NaN stays NaN, and fails any bound."""
+    sizes = jnp.linalg.norm(expected, axis=-1)
+    errors = jnp.linalg.norm(actual.astype(jnp.float32) - expected, axis=-1)
+    return jnp.where(jnp.isnan(errors).any(), jnp.nan, (errors / (sizes + sizes.mean())).max())

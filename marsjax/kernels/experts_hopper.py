@@ -1,0 +1,218 @@
+"""The experts' grouped matrix product on Hopper, and its two gradients.
+
+Rows are sorted by group, and a group starts at any row. So a block of rows may hold several
+groups, and each of them visits it.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Float, Int
+
+from marsjax.kernels import hopper
+from marsjax.kernels.hopper import ROWS, Ref, plgpu
+
+_STAGES = 4
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def grouped_product(
+    rows: Float[Array, "rows inputs"],
+    matrices: Float[Array, "groups inputs outputs"],
+    sizes: Int[Array, "groups"],
+    interpret: bool,
+) -> Float[Array, "rows outputs"]:
+    """Returns each group of rows times its own matrix. Rows after the last group are undefined.
+
+    `inputs` and `outputs` are multiples of 64.
+    """
+    return _product(rows, matrices, sizes, interpret, transposed=False)
+
+
+def product_tile(rows: int, groups: int, outputs: int) -> tuple[int, int]:
+    """Returns the rows and outputs that one block of threads computes."""
+    # In decoding an expert has a few rows, and the time goes on reading its matrix.
+    return 2 * ROWS if rows >= 2 * ROWS * groups else ROWS, math.gcd(outputs, 128)
+
+
+def gradient_tile(inputs: int, outputs: int) -> tuple[int, int]:
+    """Returns the part of a matrix's gradient that one block of threads computes."""
+    return math.gcd(inputs, 2 * ROWS), math.gcd(outputs, 128)
+
+
+def _forward(rows: Array, matrices: Array, sizes: Array, interpret: bool) -> tuple[Array, Any]:
+    return grouped_product(rows, matrices, sizes, interpret), (rows, matrices, sizes)
+
+
+def _backward(interpret: bool, saved: Any, d_out: Array) -> tuple[Array, Array, None]:
+    rows, matrices, sizes = saved
+    d_rows = _product(d_out, matrices, sizes, interpret, transposed=True)
+    return d_rows, _matrices_gradient(rows, d_out, sizes, interpret), None
+
+
+grouped_product.defvjp(_forward, _backward)
+
+
+def _product(
+    rows: Array, matrices: Array, sizes: Array, interpret: bool, transposed: bool
+) -> Array:
+    outputs = matrices.shape[1 if transposed else 2]
+    block, width = product_tile(len(rows), len(sizes), outputs)
+    warpgroups = block // ROWS
+    padded, visits = _padded(rows, block), _visits(sizes, len(rows), block)
+    (out,) = hopper.launch(
+        functools.partial(_product_kernel, transposed),
+        "grouped_product",
+        {"visit": len(visits.group), "outputs": outputs // width},
+        warpgroups,
+        [jax.ShapeDtypeStruct((len(rows), outputs), rows.dtype)],
+        [
+            hopper.shared((_STAGES, block, ROWS), rows.dtype),
+            hopper.shared((_STAGES, *((width, ROWS) if transposed else (ROWS, width))), rows.dtype),
+            plgpu.SMEM((warpgroups, ROWS, width), rows.dtype),
+            hopper.stages(_STAGES, 2, warpgroups),
+        ],
+        interpret,
+    )(visits, padded, matrices)
+    return out
+
+
+class _Visits(NamedTuple):
+    """Each pair of a group and a block of rows that overlap. Unused pairs have no rows."""
+
+    group: Int[Array, "visits"]
+    start: Int[Array, "visits"]
+    end: Int[Array, "visits"]
+
+
+def _visits(sizes: Array, rows: int, block: int) -> _Visits:
+    ends = jnp.cumsum(sizes)
+    starts = ends - sizes
+    counts = jnp.where(sizes > 0, (ends - 1) // block - starts // block + 1, 0)
+    last_visits = jnp.cumsum(counts)
+    visit = jnp.arange(min(rows, pl.cdiv(rows, block) + len(sizes) - 1))
+    group = jnp.minimum((visit[:, None] >= last_visits).sum(1), len(sizes) - 1)
+    first_row = (starts[group] // block + visit - (last_visits - counts)[group]) * block
+    start, end = jnp.maximum(starts[group], first_row), jnp.minimum(ends[group], first_row + block)
+    return _Visits(group, start, end)
+
+
+def _product_kernel(transposed: bool, *refs: Ref) -> None:
+    visits, rows, matrices, out, row_tiles, matrix_tiles, results, ring = refs
+    group, start, end = (column[lax.axis_index("visit")] for column in visits)
+    warpgroup, block, width = lax.axis_index("warpgroup"), row_tiles.shape[1], results.shape[2]
+    first_row = lax.div(start, block) * block
+    outputs = pl.ds(lax.axis_index("outputs") * width, width)
+
+    def fetch(step: Array, stage: Array, barrier: Ref) -> None:
+        inputs = pl.ds(step * ROWS, ROWS)
+        part = (
+            matrices.at[group, outputs, inputs]
+            if transposed
+            else matrices.at[group, inputs, outputs]
+        )
+        plgpu.copy_gmem_to_smem(part, matrix_tiles.at[stage], barrier)
+        source = rows.at[pl.ds(first_row, block), inputs]
+        plgpu.copy_gmem_to_smem(source, row_tiles.at[stage], barrier)
+
+    def accumulate(total: Ref) -> Array:
+        def compute(step: Array, stage: Array, _: None) -> None:
+            own_rows, matrix = (
+                row_tiles.at[stage, pl.ds(warpgroup * ROWS, ROWS)],
+                matrix_tiles.at[stage],
+            )
+            plgpu.wgmma(total, own_rows, matrix.transpose((1, 0)) if transposed else matrix)
+            plgpu.wgmma_wait(0)
+
+        hopper.stream(jnp.int32(rows.shape[1] // ROWS), fetch, compute, None, ring)
+        return total[...]
+
+    @pl.when(end > start)
+    def _visit() -> None:
+        total = pl.run_scoped(accumulate, plgpu.ACC((ROWS, width), jnp.float32))
+        result, top = results.at[warpgroup], first_row + warpgroup * ROWS
+        result[...] = total.astype(result.dtype)
+        plgpu.commit_smem()
+        # A copy has a fixed size, so the group's rows go in one copy for each bit of their count.
+        row = jnp.maximum(start, top)
+        count = jnp.maximum(jnp.minimum(end, top + ROWS) - row, 0)
+        for size in (2**bit for bit in range(min(ROWS, out.shape[0]).bit_length())):
+            source, destination = (
+                result.at[pl.ds(row - top, size)],
+                out.at[pl.ds(row, size), outputs],
+            )
+            pl.when(count & size != 0)(
+                functools.partial(plgpu.copy_smem_to_gmem, source, destination)
+            )
+            row += count & size
+        plgpu.wait_smem_to_gmem(0)
+
+
+def _matrices_gradient(rows: Array, d_out: Array, sizes: Array, interpret: bool) -> Array:
+    inputs, outputs = rows.shape[1], d_out.shape[1]
+    height, width = gradient_tile(inputs, outputs)
+    warpgroups = height // ROWS
+    ends = jnp.cumsum(sizes)
+    (gradient,) = hopper.launch(
+        _gradient_kernel,
+        "grouped_product_gradient",
+        {"group": len(sizes), "inputs": inputs // height, "outputs": outputs // width},
+        warpgroups,
+        [jax.ShapeDtypeStruct((len(sizes), inputs, outputs), rows.dtype)],
+        [
+            hopper.shared((_STAGES, warpgroups, ROWS, ROWS), rows.dtype),
+            hopper.shared((_STAGES, ROWS, width), rows.dtype),
+            hopper.shared((warpgroups, ROWS, width), rows.dtype),
+            hopper.stages(_STAGES, warpgroups + 1, warpgroups),
+        ],
+        interpret,
+    )(ends - sizes, ends, _padded(rows, ROWS), _padded(d_out, ROWS))
+    return gradient
+
+
+def _gradient_kernel(*refs: Ref) -> None:
+    starts, ends, rows, d_out, gradient, row_tiles, d_out_tiles, results, ring = refs
+    group, warpgroup = lax.axis_index("group"), lax.axis_index("warpgroup")
+    warpgroups, _, width = results.shape
+    start, end = starts[group], ends[group]
+    first_block = lax.div(start, ROWS)
+    outputs = pl.ds(lax.axis_index("outputs") * width, width)
+
+    def inputs_of(warpgroup: Array | int) -> Any:
+        return pl.ds((lax.axis_index("inputs") * warpgroups + warpgroup) * ROWS, ROWS)
+
+    def fetch(step: Array, stage: Array, barrier: Ref) -> None:
+        block = pl.ds((first_block + step) * ROWS, ROWS)
+        plgpu.copy_gmem_to_smem(d_out.at[block, outputs], d_out_tiles.at[stage], barrier)
+        for each in range(warpgroups):
+            source = rows.at[block, inputs_of(each)]
+            plgpu.copy_gmem_to_smem(source, row_tiles.at[stage, each], barrier)
+
+    def accumulate(total: Ref) -> Array:
+        def compute(step: Array, stage: Array, _: None) -> None:
+            tile, first_row = row_tiles.at[stage, warpgroup], (first_block + step) * ROWS
+
+            @pl.when((first_row < start) | (first_row + ROWS > end))
+            def _clear_the_rows_of_other_groups() -> None:
+                row = first_row + hopper.indices(ROWS, 0)
+                tile[...] = jnp.where((row >= start) & (row < end), hopper.load_tile(tile), 0)
+                plgpu.commit_smem()
+
+            plgpu.wgmma(total, tile.transpose((1, 0)), d_out_tiles.at[stage])
+            plgpu.wgmma_wait(0)
+
+        steps = jnp.where(end > start, pl.cdiv(end, ROWS) - first_block, 0)
+        hopper.stream(steps, fetch, compute, None, ring)
+        return total[...]
+
+    total = pl.run_scoped(accumulate, plgpu.ACC((ROWS, width), jnp.float32))
+    hopper.store((total, results.at[warpgroup], gradient.at[group, inputs_of(warpgroup), outputs]))
+
+
+def _padded(rows: Array, multiple: int) -> Array:
+    return jnp.pad(rows, ((0, -len(rows) % multiple), (0, 0)))

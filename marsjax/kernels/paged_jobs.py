@@ -1,0 +1,139 @@
+"""Divides paged attention into jobs for the Hopper kernel. One division serves every layer.
+
+A job is one tile of queries against a run of blocks of keys. Long contexts are split into several
+jobs, so that a few sequences still fill the card. In decoding there are two passes: tiles of
+siblings read the prompt that they share, and then each slot reads the rest of its own context.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from marsjax.kernels.query_tiles import QueryTiles, cut_into_tiles, in_blocks
+from marsjax.kernels.siblings import find_siblings
+
+BLOCK = 64
+"""Keys in a block, and the most rows in a tile. A row is one head of one query."""
+
+_MOST_SIBLINGS = 16
+_THREAD_BLOCKS = 1536  # several for each one that a card runs at once, to even out their ends
+_LEAST_JOB_BLOCKS = 8  # a shorter job would spend too much on its queries and its result
+_MOST_SPLITS, _MERGED_RESULTS = 32, 1024
+
+
+class Jobs(NamedTuple):
+    """What each job reads. The jobs that are not needed come last, and have no blocks."""
+
+    tile: Int[Array, "jobs"]
+    first_block: Int[Array, "jobs"]
+    blocks: Int[Array, "jobs"]
+    first_masked_block: Int[Array, "jobs"]
+
+
+class Pass(NamedTuple):
+    """One launch of the kernel: its tiles, its jobs, and where each query's results are."""
+
+    tokens: Int[Array, "tiles tile_size"]
+    row_positions: Int[Array, "tiles BLOCK"]
+    page_table: Int[Array, "tiles pages"]
+    jobs: Jobs
+    jobs_of_token: Int[Array, "tokens splits"]
+    """-1 where a query has no further job."""
+    place_of_token: Int[Array, "tokens"]
+
+
+def plan(
+    kv_lengths: Int[Array, "sequences"],
+    page_table: Int[Array, "sequences pages_per_sequence"],
+    query_starts: Int[Array, "sequences+1"],
+    tokens: int,
+    page_size: int,
+    heads: int,
+    kv_heads: int,
+) -> list[Pass]:
+    """Returns the passes that together attend each query to its whole context."""
+    group, decoding = heads // kv_heads, tokens == len(kv_lengths)
+    tiles = cut_into_tiles(kv_lengths, query_starts, tokens, 1 if decoding else BLOCK // group)
+    table = in_blocks(page_table[tiles.sequence], math.ceil(BLOCK / page_size))
+    first, end = jnp.zeros_like(tiles.sequence), tiles.positions.max(1) // BLOCK + 1
+    most_blocks = math.ceil(page_table.shape[1] * page_size / BLOCK)
+    splits = max(1, min(_MERGED_RESULTS // tokens, _MOST_SPLITS, most_blocks // _LEAST_JOB_BLOCKS))
+
+    def one_pass(tiles: QueryTiles, table: Array, first: Array, end: Array) -> Pass:
+        return _divide(tiles, table, first, end, tokens, group, splits, _THREAD_BLOCKS // kv_heads)
+
+    tile_size = min(_MOST_SIBLINGS, BLOCK // group, tokens)
+    if not decoding or tile_size == 1:
+        return [one_pass(tiles, table, first, end)]
+
+    # Sharing is found in units of a page or a block, whichever is longer.
+    unit, positions = max(page_size, BLOCK), tiles.positions[:, 0]
+    siblings = find_siblings(table, positions // unit, tile_size, tokens // 2)
+    members = (siblings.first_slot[:, None] + jnp.arange(tile_size)).clip(max=tokens - 1)
+    belongs = siblings.tile[members] == jnp.arange(len(members))[:, None]
+    belongs &= siblings.rank[members] == jnp.arange(tile_size)
+    together = QueryTiles(
+        jnp.where(belongs, members, tokens),
+        jnp.where(belongs, positions[members], -1),
+        tiles.sequence[siblings.first_slot],
+    )
+    shared = siblings.shared_blocks * (unit // BLOCK)
+    return [
+        one_pass(together, table[siblings.first_slot], jnp.zeros_like(shared), shared),
+        one_pass(tiles, table, siblings.blocks_of_slots() * (unit // BLOCK), end),
+    ]
+
+
+def _divide(
+    tiles: QueryTiles,
+    table: Array,
+    first: Array,
+    end: Array,
+    tokens: int,
+    group: int,
+    splits: int,
+    extra_jobs: int,
+) -> Pass:
+    """Splits each tile's blocks, from `first` to `end`, into at most `splits` jobs."""
+    count, tile_size = tiles.tokens.shape
+    blocks = end - first
+    # With jobs of this length, the tiles need at most one each and `extra_jobs` more.
+    length = jnp.maximum(_divide_up(blocks.sum(), extra_jobs), _LEAST_JOB_BLOCKS)
+    lengths = _divide_up(blocks, _divide_up(blocks, length).clip(1, splits)).clip(1)
+    job_counts = _divide_up(blocks, lengths)
+    job_ends = jnp.cumsum(job_counts)
+    job_starts = job_ends - job_counts
+
+    job = jnp.arange(min(count + extra_jobs, count * splits))
+    tile = jnp.minimum((job[:, None] >= job_ends).sum(1), count - 1)
+    first_block = first[tile] + (job - job_starts[tile]) * lengths[tile]
+    earliest = jnp.where(tiles.positions < 0, end[:, None] * BLOCK, tiles.positions).min(1)
+    jobs = Jobs(
+        tile,
+        first_block,
+        (end[tile] - first_block).clip(0, lengths[tile]),
+        (earliest[tile] + 1) // BLOCK,
+    )
+
+    places = jnp.arange(tiles.tokens.size)
+    where = jnp.full(tokens, places.size).at[tiles.tokens.reshape(-1)].set(places, mode="drop")
+    own_start, own_count = (
+        column.at[where // tile_size, None].get(mode="fill", fill_value=0)
+        for column in (job_starts, job_counts)
+    )
+    split = jnp.arange(splits)
+    rows = jnp.repeat(tiles.positions, group, axis=1)
+    return Pass(
+        tiles.tokens,
+        jnp.pad(rows, ((0, 0), (0, BLOCK - rows.shape[1])), constant_values=-1),
+        table.reshape(count, -1),
+        jobs,
+        jnp.where(split < own_count, own_start + split, -1),
+        where % tile_size,
+    )
+
+
+def _divide_up(numerator: Array, denominator: Array | int) -> Array:
+    return -(-numerator // denominator)

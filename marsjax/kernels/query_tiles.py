@@ -1,0 +1,42 @@
+"""Cuts each sequence's queries into tiles, so that a tile reads the sequence's pages once."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+
+class QueryTiles(NamedTuple):
+    """Tiles of consecutive query tokens, each from one sequence."""
+
+    tokens: Int[Array, "tiles tile_size"]
+    """Indices into the flat queries; out of bounds where a place is empty."""
+    positions: Int[Array, "tiles tile_size"]
+    """Each query's position in its sequence; -1 where a place is empty."""
+    sequence: Int[Array, "tiles"]
+
+
+def cut_into_tiles(
+    kv_lengths: Int[Array, "sequences"],
+    query_starts: Int[Array, "sequences+1"],
+    tokens: int,
+    tile_size: int,
+) -> QueryTiles:
+    sequences = len(kv_lengths)
+    tiles = jnp.arange(min(tokens, tokens // tile_size + sequences))
+    counts = -(-jnp.diff(query_starts) // tile_size)
+    ends = jnp.cumsum(counts)
+    sequence = jnp.minimum((tiles[:, None] >= ends).sum(1), sequences - 1)
+    first = query_starts[sequence] + (tiles - (ends - counts)[sequence]) * tile_size
+    index, after_last = first[:, None] + jnp.arange(tile_size), query_starts[sequence + 1, None]
+    real = index < after_last
+    positions = jnp.where(real, kv_lengths[sequence, None] - (after_last - index), -1)
+    return QueryTiles(jnp.where(real, index, tokens), positions, sequence)
+
+
+def in_blocks(
+    page_table: Int[Array, "rows pages"], block_pages: int
+) -> Int[Array, "rows blocks block_pages"]:
+    """Returns the table in whole blocks of pages, padded with page 0."""
+    padded = jnp.pad(page_table, ((0, 0), (0, -page_table.shape[1] % block_pages)))
+    return padded.reshape(len(padded), -1, block_pages)
