@@ -10,7 +10,8 @@ from marsjax import mesh as meshes
 from marsjax.grpo import TokenStats
 from marsjax.learner import programs
 from marsjax.learner.packing import Batch
-from marsjax.models.decoder import Weights
+from marsjax.models.decoder import SplitWeights, Weights
+from marsjax.models.layer_buffers import split_in_place, stack_in_place
 from marsjax.models.lora import trainable
 
 
@@ -33,10 +34,19 @@ class LearnerDevice:
     @property
     def weights(self) -> Weights:
         """The whole policy: what trains, and any frozen base."""
+        stack_in_place(self._frozen)
+        return self._frozen | self.state.weights
+
+    def weights_for_sampling(self) -> SplitWeights:
+        """Returns the whole policy, with any frozen base in the sampler's form.
+
+        The base changes its form as the two take turns, so that the devices hold it only once.
+        """
+        split_in_place(self._frozen)
         return self._frozen | self.state.weights
 
     def score(self, batch: Batch, reference: bool = False, /) -> Float[np.ndarray, "rows slots"]:
-        weights = self._frozen | self._reference if reference else self.weights
+        weights = self.weights | self._reference if reference else self.weights
         return jax.device_get(programs.score(self.setup, weights, self._put(batch)))
 
     def add_gradient(self, batch: Batch) -> tuple[float, TokenStats]:
@@ -51,7 +61,7 @@ class LearnerDevice:
         """Spends the summed gradient. Gives its norm, and whether it was finite and so applied."""
         gradient, self.gradient = self.gradient, None
         self.steps_taken += 1
-        self.state, norm, finite = programs.take_step(
+        self.state, norm, finite = programs.step_program(self.setup)(
             self.setup, self.state, gradient, np.float32(rate)
         )
         # An accelerator wants the room for its cache. On a CPU, freeing it only fragments the heap.

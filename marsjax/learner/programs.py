@@ -17,7 +17,7 @@ from marsjax.kernels.tree_attention import TreeKernel, tree_attention
 from marsjax.learner.config import OptimizerConfig
 from marsjax.learner.packing import Batch
 from marsjax.models.config import ModelConfig
-from marsjax.models.decoder import Decoder, Weights, abstract_weights, for_inference
+from marsjax.models.decoder import Decoder, Execution, Weights, abstract_weights, for_inference
 from marsjax.models.lora import trainable
 
 
@@ -34,6 +34,7 @@ class Setup:
     optimizer: OptimizerConfig
     remat: bool
     attention: TreeKernel
+    experts_backend: str = "xla"
 
     @functools.cached_property
     def weights(self) -> dict[str, jax.ShapeDtypeStruct]:
@@ -89,8 +90,19 @@ def add_gradient(
     return _sharded(setup, jax.tree.map(jax.freeze, sums)), _replicated(setup, (value, stats))
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def take_step(
+@functools.cache
+def step_program(setup: Setup) -> Any:
+    """Returns `_take_step`, jitted so that the state keeps its shardings and its memory.
+
+    Constraints inside its branches would not do: the GPU compiler drops them, and replicates.
+    """
+    weights = {name: w.sharding for name, w in trainable(setup.weights).items()}
+    scalar = meshes.replicated(setup.mesh)
+    shardings = TrainState(weights, weights, weights, scalar), scalar, scalar  # type: ignore[arg-type]
+    return jax.jit(_take_step, static_argnums=0, donate_argnums=1, out_shardings=shardings)
+
+
+def _take_step(
     setup: Setup, state: TrainState, gradient: Weights, rate: Float[Array, ""]
 ) -> tuple[TrainState, Float[Array, ""], Bool[Array, ""]]:
     """The new state, the gradient's norm, and whether it was finite. If not, nothing changes."""
@@ -113,30 +125,26 @@ def take_step(
         before = optax.tree.set(optimizer.init(state.weights), **moments)
         updates, after = optimizer.update(clipped, before, state.weights)
         return TrainState(
-            _sharded(setup, optax.apply_updates(state.weights, updates)),
-            _sharded(setup, optax.tree.get(after, "mu")),
-            _sharded(setup, optax.tree.get(after, "nu")),
-            _replicated(setup, optax.tree.get(after, "count")),
+            optax.apply_updates(state.weights, updates),
+            optax.tree.get(after, "mu"),
+            optax.tree.get(after, "nu"),
+            optax.tree.get(after, "count"),
         )
 
     # A branch: to select between the old state and the new, a CPU would copy the moments.
-    state = jax.lax.cond(finite, stepped, lambda state: state, state)
-    return state, _replicated(setup, norm), _replicated(setup, finite)
+    return jax.lax.cond(finite, stepped, lambda state: state, state), norm, finite
 
 
 def _logprobs(setup: Setup, weights: Weights, batch: Batch) -> tuple[Array, Array, Array | None]:
     attend = tree_attention(batch.subtree_end, setup.attention)
     decoder, (rows, length) = Decoder.bind(setup.model, weights), batch.tokens.shape
     replay = batch.routes
-    hidden, _, routing = decoder(
+    hidden, routing = decoder(
         batch.tokens,
         batch.positions,
-        lambda state, layer, q, k, v: (state, attend(q, k, v)),
-        None,
-        mesh=setup.mesh,
-        dtype=setup.dtype,
-        remat=setup.remat,
-        replay=None if replay is None else replay.reshape(rows, setup.model.layers, -1, length),
+        attend,
+        Execution(setup.mesh, setup.dtype, setup.experts_backend, setup.remat),
+        None if replay is None else replay.reshape(rows, setup.model.layers, -1, length),
     )
 
     def at_predictors(values: Array) -> Array:

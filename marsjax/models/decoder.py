@@ -1,10 +1,12 @@
 """One Flax NNX decoder for Llama, Qwen2, Qwen3 and Qwen3-MoE.
 
 Weights keep Hugging Face's shapes, with the layers stacked on a leading axis; only the experts'
-are transposed. The caller brings the attention, so that the learner's packed rows and the
-sampler's paged cache share all the rest.
+are transposed. The learner scans the layers. The sampler unrolls them over a buffer for each,
+since a scan would copy every layer's weights out of their stack at every token.
 """
 
+import dataclasses
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,8 +26,33 @@ from marsjax.models.config import ModelConfig
 Weights = dict[str, Array]
 """By dotted path, such as "layers.mlp.up.weight". Checkpoints store these names."""
 
-Attend = Callable[[Any, Array, Array, Array, Array], tuple[Any, Array]]
-"""(state, layer, q, k, v) -> (state, output), each array [rows, length, heads, head_dim]."""
+SplitWeights = dict[str, Any]
+"""The same, but each of the layers' weights is a tuple, with an array for each layer."""
+
+Attend = Callable[[Array, Array, Array], Array]
+"""(q, k, v) -> output, each array [rows, length, heads, head_dim]."""
+
+CachedAttend = Callable[[Any, Array, Array, Array], tuple[Any, Array]]
+"""(a layer's cache, q, k, v) -> (its new cache, output)."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Execution:
+    """Where and how a forward pass runs."""
+
+    mesh: Mesh
+    dtype: DTypeLike
+    experts_backend: str = "xla"
+    remat: bool = False
+
+    def whole(self, x: Float[Array, "rows length hidden"]) -> Float[Array, "rows length hidden"]:
+        """Returns `x` with each row whole on its devices."""
+        return jax.lax.with_sharding_constraint(x, meshes.batch_sharding(self.mesh))
+
+    def split(self, x: Float[Array, "rows length hidden"]) -> Float[Array, "rows length hidden"]:
+        """Returns `x` as rematerialisation keeps it: split along the row, and not repeated."""
+        along = "tensor" if self.remat and x.shape[1] % self.mesh.shape["tensor"] == 0 else None
+        return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, P(meshes.BATCH, along)))
 
 
 class Routing(NamedTuple):
@@ -122,7 +149,7 @@ class Experts(nnx.Module):
         self,
         x: Float[Array, "rows length hidden"],
         replay: UInt8[Array, "rows experts_per_token length"] | None,
-        mesh: Mesh,
+        execution: Execution,
     ) -> tuple[Float[Array, "rows length hidden"], Routing]:
         """The gate weights come from the present router, whoever chose the experts."""
         logits = product("rld,ed->rle", x, self.router[...].astype(x.dtype))
@@ -138,7 +165,9 @@ class Experts(nnx.Module):
         weights = (w[...].astype(x.dtype) for w in (self.gate, self.up, self.down))
         kept = (chosen[..., None] == own[..., None, :]).any(-1).all(-1)
         routes = (chosen + 1).swapaxes(1, 2).astype(jnp.uint8)
-        return mix_experts(x, chosen, gates, *weights, mesh=mesh), Routing(routes, ~kept)
+        mesh, backend = execution.mesh, execution.experts_backend
+        mixed = mix_experts(x, chosen, gates, *weights, mesh=mesh, backend=backend)
+        return mixed, Routing(routes, ~kept)
 
 
 class Layers(nnx.Module):
@@ -149,6 +178,27 @@ class Layers(nnx.Module):
         self.mlp_norm = RmsNorm(config, stack, hidden)
         self.mlp = None if config.experts else Mlp(config, hidden)
         self.experts = Experts(config, stack, hidden) if config.experts else None
+
+    def __call__(
+        self,
+        x: Float[Array, "rows length hidden"],
+        cache: Any,
+        replay: UInt8[Array, "rows experts_per_token length"] | None,
+        rotation: tuple[Array, Array],
+        attend: CachedAttend,
+        execution: Execution,
+    ) -> tuple[Float[Array, "rows length hidden"], Any, Routing | None]:
+        """Applies one layer, whose weights this must hold with no leading axis."""
+        whole, split = execution.whole, execution.split
+        qkv = self.attention.project(whole(split(self.attention_norm(x))), rotation)
+        cache, mixed = attend(cache, *qkv)
+        x = split(x + self.attention.out(mixed.reshape(*x.shape[:2], -1)))
+        normed = whole(split(self.mlp_norm(x)))
+        if self.mlp is not None:
+            return split(x + self.mlp(normed)), cache, None
+        assert self.experts is not None
+        out, routing = self.experts(normed, replay, execution)
+        return split(x + out), cache, routing
 
 
 class Decoder(nnx.Module):
@@ -163,7 +213,7 @@ class Decoder(nnx.Module):
         self.head = None if config.tied else _declare(vocab, hidden)
 
     @classmethod
-    def bind(cls, config: ModelConfig, weights: Weights) -> "Decoder":
+    def bind(cls, config: ModelConfig, weights: Weights | SplitWeights) -> "Decoder":
         decoder = cls(config)
         for name, param in decoder._params().items():
             param.set_value(weights[name])
@@ -174,46 +224,57 @@ class Decoder(nnx.Module):
         tokens: Int[Array, "rows length"],
         positions: Int[Array, "rows length"],
         attend: Attend,
-        state: Any,
-        *,
-        mesh: Mesh,
-        dtype: DTypeLike,
-        remat: bool = False,
+        execution: Execution,
         replay: UInt8[Array, "rows layers experts_per_token length"] | None = None,
-    ) -> tuple[Float[Array, "rows length hidden"], Any, Routing | None]:
-        """The final hidden states, `state` after every `attend`, and any experts' routing."""
+    ) -> tuple[Float[Array, "rows length hidden"], Routing | None]:
+        """Returns the final hidden states and any experts' routing, by a scan of stacked layers."""
         rotation = _rotation(positions, self.config)
-        # What rematerialisation keeps of each layer is split along the row, not repeated.
-        along = "tensor" if remat and tokens.shape[1] % mesh.shape["tensor"] == 0 else None
 
-        def whole(x: Array) -> Array:
-            return jax.lax.with_sharding_constraint(x, meshes.batch_sharding(mesh))
+        def without_cache(_: None, q: Array, k: Array, v: Array) -> tuple[None, Array]:
+            return None, attend(q, k, v)
 
-        def split(x: Array) -> Array:
-            return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, P(meshes.BATCH, along)))
+        def apply_layer(x: Array, inputs: tuple[Layers, Any]) -> tuple[Array, Routing | None]:
+            layer, routes = inputs
+            x, _, routing = layer(x, None, routes, rotation, without_cache, execution)
+            return x, routing
 
-        def apply_layer(carry: tuple[Array, Any], inputs: tuple[Array, Layers, Any]) -> Any:
-            (x, state), (index, layer, routes) = carry, inputs
-            qkv = layer.attention.project(whole(split(layer.attention_norm(x))), rotation)
-            state, mixed = attend(state, index, *qkv)
-            x = split(x + layer.attention.out(mixed.reshape(*x.shape[:2], -1)))
-            normed = whole(split(layer.mlp_norm(x)))
-            if layer.mlp is not None:
-                return (split(x + layer.mlp(normed)), state), None
-            assert layer.experts is not None
-            out, routing = layer.experts(normed, routes, mesh)
-            return (split(x + out), state), routing
-
-        # Whole rows first, or the compiler replicates the result to move FSDP's split to the batch.
-        by_vocab = meshes.weight_sharding(mesh, ("vocab",), meshes.SAMPLER_LAYOUT)
-        embedding = jax.lax.with_sharding_constraint(self.embedding[...], by_vocab)
-        x = split(whole(embedding[tokens].astype(dtype)))
-        (x, state), routing = jax.lax.scan(
-            jax.checkpoint(apply_layer, prevent_cse=False, policy=None if remat else costly),
-            (x, state),
-            (jnp.arange(self.config.layers), self.layers, _swap_first_two(replay)),
+        policy = None if execution.remat else costly
+        x, routing = jax.lax.scan(
+            jax.checkpoint(apply_layer, prevent_cse=False, policy=policy),
+            self._embed(tokens, execution),
+            (self.layers, _swap_first_two(replay)),
         )
-        return whole(split(self.final_norm(x))), state, _swap_first_two(routing)
+        return execution.whole(execution.split(self.final_norm(x))), _swap_first_two(routing)
+
+    def with_cache(
+        self,
+        tokens: Int[Array, "rows length"],
+        positions: Int[Array, "rows length"],
+        attend: CachedAttend,
+        caches: tuple[Any, ...],
+        execution: Execution,
+    ) -> tuple[Float[Array, "rows length hidden"], tuple[Any, ...], Routing | None]:
+        """Returns the same, and each layer's new cache, for a decoder bound to `SplitWeights`."""
+        rotation, x = _rotation(positions, self.config), self._embed(tokens, execution)
+
+        @jax.jit  # so that the layer is traced and lowered once
+        def apply_layer(layer: Layers, x: Array, cache: Any) -> Any:
+            return layer(x, cache, None, rotation, attend, execution)
+
+        new_caches, routings = [], []
+        for index, cache in enumerate(caches):
+            layer = jax.tree.map(operator.itemgetter(index), self.layers, is_leaf=_is_tuple)
+            x, cache, routing = apply_layer(layer, x, cache)
+            new_caches.append(cache)
+            routings.append(routing)
+        routing = jax.tree.map(lambda *layers: jnp.stack(layers, 1), *routings)
+        return execution.whole(self.final_norm(x)), tuple(new_caches), routing
+
+    def _embed(self, tokens: Array, execution: Execution) -> Array:
+        # Whole rows first, or the compiler replicates the result to move FSDP's split to the batch.
+        by_vocab = meshes.weight_sharding(execution.mesh, ("vocab",), meshes.SAMPLER_LAYOUT)
+        embedding = jax.lax.with_sharding_constraint(self.embedding[...], by_vocab)
+        return execution.split(execution.whole(embedding[tokens].astype(execution.dtype)))
 
     def unembedding(self, dtype: DTypeLike) -> Float[Array, "vocab hidden"]:
         return (self.embedding if self.head is None else self.head)[...].astype(dtype)
@@ -245,6 +306,10 @@ def abstract_weights(
 def for_inference(weights: Weights, dtype: DTypeLike) -> Weights:
     """The values that a forward pass in `dtype` would use. Norms work in float32."""
     return {name: w if name.endswith(".scale") else w.astype(dtype) for name, w in weights.items()}
+
+
+def _is_tuple(node: Any) -> bool:
+    return isinstance(node, tuple)
 
 
 def _swap_first_two(arrays: Any) -> Any:

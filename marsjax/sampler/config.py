@@ -2,6 +2,10 @@
 
 import dataclasses
 
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
 from marsjax.errors import require
 from marsjax.kernels.paged_attention import BACKENDS
 from marsjax.options import Options, option
@@ -19,6 +23,14 @@ class SamplerConfig(Options):
         0, "Tokens in each replica's KV cache; 0 sizes it from the slots and the memory.", minimum=0
     )
     paged_backend: str = option("auto", "The sampler's attention.", choices=BACKENDS)
+    kv_cache_dtype: str = option(
+        "auto",
+        "auto is --dtype. float8 halves bfloat16's bytes, and makes --importance_cap 2 by default.",
+        choices=("auto", "float8"),
+    )
+
+    def cache_dtype(self, compute_dtype: DTypeLike) -> np.dtype:
+        return jnp.dtype(jnp.float8_e4m3fn if self.kv_cache_dtype == "float8" else compute_dtype)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -31,7 +43,7 @@ class Shapes:
     replicas: int
     page_size: int
     pages: int
-    """Usable pages, numbered from 1. Page 0 takes the writes of padding."""
+    """Usable pages, numbered from 1. In a command, page 0 marks padding."""
     pages_per_sequence: int
     decode_steps: int
     slot_buckets: tuple[int, ...]

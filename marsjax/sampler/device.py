@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from marsjax import mesh as meshes
-from marsjax.models.decoder import Weights
+from marsjax.models.decoder import SplitWeights
 from marsjax.sampler import programs
 from marsjax.sampler.commands import CopyCommand, DecodeCommand, PrefillCommand
 
@@ -15,11 +15,11 @@ class SamplerDevice:
 
     def __init__(self, setup: programs.Setup) -> None:
         self.setup = setup
-        self._weights: Weights | None = None
+        self._weights: SplitWeights | None = None
         self._cache: programs.Cache | None = None
 
-    def load(self, weights: Weights) -> None:
-        """Takes the learner's weights into the sampler's layout, and starts an empty cache."""
+    def load(self, weights: SplitWeights) -> None:
+        """Takes weights, stacked or split, into the sampler's form, and starts an empty cache."""
         self.unload()
         # Those that already suit are shared, not copied. The rest are finished first, since
         # their temporaries need the memory that the cache will take.
@@ -53,6 +53,8 @@ class SamplerDevice:
         return meshes.put_batch(command, self.setup.mesh)
 
 
-def _suits(array: jax.Array, wanted: jax.ShapeDtypeStruct) -> bool:
+def _suits(array: Any, wanted: Any) -> bool:
+    if isinstance(wanted, tuple):
+        return isinstance(array, tuple)  # only weights of the right type and layout are ever split
     same_places = array.sharding.is_equivalent_to(wanted.sharding, array.ndim)
     return same_places and array.dtype == wanted.dtype

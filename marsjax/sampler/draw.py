@@ -20,39 +20,56 @@ def draw(
     off) comes before top-p, and both keep every token that ties with the last one kept.
     """
     greedy = temperature == 0
-    logp = jax.nn.log_softmax(logits / jnp.where(greedy, 1, temperature)[..., None])
-    probs = jnp.exp(logp)
+    largest, scale = logits.max(-1), 1 / jnp.where(greedy, 1, temperature)
 
-    def keep_top_k(probs: Array) -> Array:
-        needed = jnp.where(greedy, 1, jnp.where(top_k > 0, top_k, jnp.inf))
-        return _keep_likeliest(probs, jnp.ones_like(probs), needed)
+    # The logits dwarf all else here. So each pass computes from them, and none writes them again.
+    def scaled(logits: Array) -> Array:
+        return (logits - largest[..., None]) * scale[..., None]
 
-    def keep_top_p(probs: Array) -> Array:
-        return _keep_likeliest(probs, probs, jnp.where(top_p < 1, top_p * probs.sum(-1), jnp.inf))
+    def weights_from(logits: Array, cutoff: Array) -> Array:
+        return jnp.where(logits >= cutoff[..., None], jnp.exp(scaled(logits)), 0)
 
-    probs = jax.lax.cond(jnp.any(greedy | (top_k > 0)), keep_top_k, lambda p: p, probs)
-    probs = jax.lax.cond(jnp.any(top_p < 1), keep_top_p, lambda p: p, probs)
+    def top_k_cutoff(cutoff: Array) -> Array:
+        weights = weights_from(logits, cutoff)
+        kept = _likeliest(weights, jnp.ones_like(weights), top_k)
+        return jnp.where(top_k > 0, jnp.where(kept, logits, jnp.inf).min(-1), cutoff)
+
+    def top_p_cutoff(cutoff: Array) -> Array:
+        weights = weights_from(logits, cutoff)
+        kept = _likeliest(weights, weights, top_p * weights.sum(-1))
+        return jnp.where(top_p < 1, jnp.where(kept, logits, jnp.inf).min(-1), cutoff)
+
+    cutoff = jnp.full_like(largest, -jnp.inf)  # the least logit that may be drawn
+    with jax.named_scope("top_k"):
+        cutoff = jax.lax.cond(jnp.any(top_k > 0), top_k_cutoff, lambda same: same, cutoff)
+    with jax.named_scope("top_p"):
+        filtered = jax.lax.cond(jnp.any(top_p < 1), top_p_cutoff, lambda same: same, cutoff)
+    cutoff = jnp.where(greedy, largest, jnp.maximum(cutoff, filtered))
 
     # A block first and then a token in it: two short running sums, and two random numbers.
-    padding = [(0, 0)] * (probs.ndim - 1) + [(0, -probs.shape[-1] % _BLOCK)]
-    blocks = jnp.pad(probs, padding).reshape(*probs.shape[:-1], -1, _BLOCK)
-    block = _pick(blocks.sum(-1), uniform[..., 0])
-    within = jnp.take_along_axis(blocks, block[..., None, None], -2)[..., 0, :]
-    tokens = block * _BLOCK + _pick(within, uniform[..., 1])
-    return tokens, jnp.take_along_axis(logp, tokens[..., None], -1)[..., 0]
+    padding = [(0, 0)] * (logits.ndim - 1) + [(0, -logits.shape[-1] % _BLOCK)]
+    padded = jnp.pad(logits, padding, constant_values=-jnp.inf)
+    in_blocks = (*logits.shape[:-1], -1, _BLOCK)
+    block = _pick(weights_from(padded, cutoff).reshape(in_blocks).sum(-1), uniform[..., 0])
+    within = jnp.take_along_axis(padded.reshape(in_blocks), block[..., None, None], -2)[..., 0, :]
+    offset = _pick(weights_from(within, cutoff), uniform[..., 1])
+    chosen = jnp.take_along_axis(scaled(within), offset[..., None], -1)[..., 0]
+    return block * _BLOCK + offset, chosen - jnp.log(jnp.exp(scaled(logits)).sum(-1))
 
 
-def _keep_likeliest(probs: Array, worth: Array, needed: Array) -> Array:
-    """Zeroes all but the fewest likeliest tokens whose `worth` adds up to `needed`."""
-    bits = jax.lax.bitcast_convert_type(probs, jnp.int32)  # ordered as the floats are
+def _likeliest(weights: Array, worth: Array, needed: Array) -> Array:
+    """Marks the fewest of the largest `weights`, at most 1 each, whose `worth` reaches `needed`."""
+
+    def reaches(bits: Array) -> Array:
+        # Positive floats are ordered as their bits are, so the threshold is found a bit at a time.
+        return weights >= jax.lax.bitcast_convert_type(bits, jnp.float32)[..., None]
 
     def try_bit(step: Array, threshold: Array) -> Array:
         higher = threshold | (1 << (29 - step))
-        enough = jnp.where(bits >= higher[..., None], worth, 0).sum(-1) >= needed
+        enough = jnp.where(reaches(higher), worth, 0).sum(-1) >= needed
         return jnp.where(enough, higher, threshold)
 
-    threshold = jax.lax.fori_loop(0, 30, try_bit, jnp.zeros(needed.shape, jnp.int32))
-    return jnp.where(bits >= threshold[..., None], probs, 0)
+    return reaches(jax.lax.fori_loop(0, 30, try_bit, jnp.zeros(needed.shape, jnp.int32)))
 
 
 def _pick(weights: Array, uniform: Array) -> Array:

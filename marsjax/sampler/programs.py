@@ -11,16 +11,25 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int, UInt8
 
 from marsjax import mesh as meshes
-from marsjax.kernels.paged_attention import PagedKernel, paged_attention
+from marsjax.kernels.paged_attention import PagedKernel, paged_attention, plan_attention
 from marsjax.kernels.products import with_matrix
 from marsjax.models.config import ModelConfig
-from marsjax.models.decoder import Decoder, Routing, Weights, abstract_weights, for_inference
+from marsjax.models.decoder import (
+    Decoder,
+    Execution,
+    Routing,
+    SplitWeights,
+    Weights,
+    abstract_weights,
+    for_inference,
+)
+from marsjax.models.layer_buffers import abstract_split, split
 from marsjax.sampler.commands import CopyCommand, DecodeCommand, PrefillCommand
 from marsjax.sampler.config import Shapes
 from marsjax.sampler.draw import draw
 
-Cache = Float[Array, "replicas layers*pages page_size 2*kv_heads head_dim"]
-"""One pool for all layers, so that a scanned layer updates its own pages in place."""
+Cache = tuple[Float[Array, "replicas pages page_size 2*kv_heads head_dim"], ...]
+"""A pool for each layer. A page has the same number in all of them."""
 
 _BY_REPLICA = P(meshes.BATCH)
 _CACHE = P(meshes.BATCH, None, None, "tensor")
@@ -38,11 +47,19 @@ class Setup:
     shapes: Shapes
     end_tokens: frozenset[int]
     attention: PagedKernel
+    cache_dtype: Any
     records_routes: bool = False
+    experts_backend: str = "xla"
 
     @functools.cached_property
-    def weights(self) -> dict[str, jax.ShapeDtypeStruct]:
+    def stacked_weights(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The weights as they are read from files, before their layers are split."""
         return abstract_weights(self.model, self.mesh, meshes.SAMPLER_LAYOUT, self.dtype)
+
+    @functools.cached_property
+    def weights(self) -> SplitWeights:
+        """The shapes and shardings of the weights that the programs take."""
+        return abstract_split(self.stacked_weights)
 
 
 class Decoded(NamedTuple):
@@ -54,53 +71,65 @@ class Decoded(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def sampling_weights(setup: Setup, weights: Weights) -> Weights:
-    shardings = {name: setup.weights[name].sharding for name in weights}
-    return jax.lax.with_sharding_constraint(for_inference(weights, setup.dtype), shardings)
+def sampling_weights(setup: Setup, weights: Weights) -> SplitWeights:
+    """Returns copies of stacked weights in the sampler's type, layout and form."""
+    cast = for_inference(weights, setup.dtype)
+    gathered = _placed(cast, {name: setup.stacked_weights[name] for name in weights})
+    return _placed(split(gathered), {name: setup.weights[name] for name in weights})
 
 
-def abstract_cache(setup: Setup) -> jax.ShapeDtypeStruct:
+def abstract_cache(setup: Setup) -> tuple[jax.ShapeDtypeStruct, ...]:
     model, shapes = setup.model, setup.shapes
-    page = shapes.page_size, 2 * model.kv_heads, model.head_dim
-    shape = shapes.replicas, model.layers * (shapes.pages + 1), *page
-    return jax.ShapeDtypeStruct(shape, setup.dtype, sharding=NamedSharding(setup.mesh, _CACHE))
+    shape = shapes.replicas, shapes.pages + 1, shapes.page_size, 2 * model.kv_heads, model.head_dim
+    sharding = NamedSharding(setup.mesh, _CACHE)
+    return (jax.ShapeDtypeStruct(shape, setup.cache_dtype, sharding=sharding),) * model.layers
+
+
+def empty_cache(setup: Setup) -> Cache:
+    return tuple(empty_pool(setup) for _ in range(setup.model.layers))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def empty_cache(setup: Setup) -> Cache:
-    like = abstract_cache(setup)
-    return jax.lax.with_sharding_constraint(jnp.zeros(like.shape, like.dtype), like.sharding)
+def empty_pool(setup: Setup) -> Array:
+    like = abstract_cache(setup)[0]
+    return _placed(jnp.zeros(like.shape, like.dtype), like)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
-def prefill(setup: Setup, weights: Weights, cache: Cache, command: PrefillCommand) -> Cache:
+def prefill(setup: Setup, weights: SplitWeights, cache: Cache, command: PrefillCommand) -> Cache:
     return _forward(setup, Decoder.bind(setup.model, weights), cache, command)[1]
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def copy_pages(setup: Setup, cache: Cache, command: CopyCommand) -> Cache:
     @jax.shard_map(mesh=setup.mesh, in_specs=(_CACHE, _BY_REPLICA), out_specs=_CACHE)
-    def on_device(cache: Array, command: CopyCommand) -> Array:
+    def on_device(cache: Cache, command: CopyCommand) -> Cache:
         # A slice at a time: for a gather of whole pages, the TPU compiler copies the whole cache.
-        def copy(n: Array, layers: Array) -> Array:
-            page = jax.lax.dynamic_index_in_dim(layers, command.sources[0, n], 1)
-            return jax.lax.dynamic_update_index_in_dim(layers, page, command.destinations[0, n], 1)
+        def copy(n: Array, cache: Cache) -> Cache:
+            source, destination = command.sources[0, n], command.destinations[0, n]
+            pages = [jax.lax.dynamic_index_in_dim(pool, source, 1) for pool in cache]
+            return tuple(
+                jax.lax.dynamic_update_index_in_dim(pool, page, destination, 1)
+                for pool, page in zip(cache, pages, strict=True)
+            )
 
-        layers = cache.reshape(setup.model.layers, -1, *cache.shape[2:])
-        copies = jnp.count_nonzero(command.destinations)
-        return jax.lax.fori_loop(0, copies, copy, layers).reshape(cache.shape)
+        with jax.named_scope("page_copies"):
+            return jax.lax.fori_loop(0, jnp.count_nonzero(command.destinations), copy, cache)
 
     return on_device(cache, command)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
 def decode(
-    setup: Setup, weights: Weights, cache: Cache, command: DecodeCommand
+    setup: Setup, weights: SplitWeights, cache: Cache, command: DecodeCommand
 ) -> tuple[Cache, Decoded]:
     """Up to `decode_steps` tokens for each slot. It stops early once every reply has ended."""
     decoder = Decoder.bind(setup.model, weights)
     replicas, slots = command.tokens.shape
     end_tokens = jnp.array(sorted(setup.end_tokens))
+
+    # A replica's devices share its slots out to draw their tokens, where they divide evenly.
+    drawn_by = _BY_REPLICA if slots % setup.mesh.shape["tensor"] else P(meshes.BATCH, "tensor")
 
     def unfinished(state: Any) -> Array:
         step, live = state[:2]
@@ -121,8 +150,8 @@ def decode(
         )
         hidden, cache, routing = _forward(setup, decoder, cache, feed)
         logits = with_matrix(hidden, decoder.unembedding(setup.dtype), jnp.float32)
-        # Split first and then gathered, or the compiler gathers the output matrix instead.
-        for spec in (_BY_TENSOR, _BY_REPLICA):
+        # Split by vocabulary first, or the compiler gathers the output matrix instead.
+        for spec in (_BY_TENSOR, drawn_by):
             logits = jax.lax.with_sharding_constraint(logits, NamedSharding(setup.mesh, spec))
         tokens, logprobs = draw(
             logits[..., : setup.vocab_size],
@@ -144,8 +173,11 @@ def decode(
     routes = jnp.zeros((*shape, width), jnp.uint8) if setup.records_routes else None
     out = Decoded(jnp.full(shape, -1, jnp.int32), jnp.zeros(shape, jnp.float32), routes)
     start = 0, command.budgets > 0, command.tokens, cache, out
-    *_, cache, out = jax.lax.while_loop(unfinished, one_token, start)
-    return cache, jax.lax.with_sharding_constraint(out, meshes.replicated(setup.mesh))
+    with jax.named_scope("decode_steps"):
+        *_, cache, out = jax.lax.while_loop(unfinished, one_token, start)
+    return _placed(cache, abstract_cache(setup)), jax.lax.with_sharding_constraint(
+        out, meshes.replicated(setup.mesh)
+    )
 
 
 def _uniforms(key: Array, position: Array) -> Array:
@@ -156,28 +188,49 @@ def _uniforms(key: Array, position: Array) -> Array:
 def _forward(
     setup: Setup, decoder: Decoder, cache: Cache, feed: PrefillCommand
 ) -> tuple[Array, Cache, Routing | None]:
-    shapes = setup.shapes
+    mesh, shapes, tokens = setup.mesh, setup.shapes, feed.tokens.shape[1]
+
+    @jax.shard_map(mesh=mesh, in_specs=_BY_REPLICA, out_specs=_BY_REPLICA, check_vma=False)
+    def prepare(feed: PrefillCommand) -> Any:
+        row = PrefillCommand(*(column[0] for column in feed))
+        # Padding, which has page 0, goes out of bounds. Then no two tokens write to one place,
+        # and a GPU needs no atomics.
+        pages = jnp.where(
+            row.write_pages > 0, row.write_pages, shapes.pages + 1 + jnp.arange(tokens)
+        )
+        where = row.kv_lengths, row.page_table, row.query_starts
+        plan = plan_attention(*where, tokens, setup.attention)
+        return pages, row.positions % shapes.page_size, plan
 
     @jax.shard_map(
-        mesh=setup.mesh,
-        in_specs=(_BY_REPLICA, _CACHE, P(), _BY_TENSOR, _BY_TENSOR, _BY_TENSOR),
+        mesh=mesh,
+        in_specs=(_BY_REPLICA, _CACHE, _BY_TENSOR, _BY_TENSOR, _BY_TENSOR),
         out_specs=(_CACHE, _BY_TENSOR),
         check_vma=False,
     )
-    def attend(feed: Any, cache: Array, layer: Array, q: Array, k: Array, v: Array) -> Any:
-        feed = PrefillCommand(*(column[0] for column in feed))
-        first = layer * (shapes.pages + 1)
-        kv = jnp.stack([k[0], v[0]], 2).reshape(len(feed.tokens), -1, k.shape[-1])
-        cache = cache.at[0, first + feed.write_pages, feed.positions % shapes.page_size].set(kv)
-        where = feed.kv_lengths, first + feed.page_table, feed.query_starts
-        out = paged_attention(q[0], cache[0], *where, setup.attention)
-        return cache, out[None]
+    def attend(prepared: Any, pool: Array, q: Array, k: Array, v: Array) -> tuple[Array, Array]:
+        pages, offsets, plan = prepared
+        kv = jnp.stack([k[0], v[0]], 2).reshape(tokens, -1, k.shape[-1])
+        pool = (
+            pool[0]
+            .at[pages, offsets]
+            .set(to_cache_dtype(kv, pool.dtype), mode="drop", unique_indices=True)
+        )
+        return pool[None], paged_attention(q[0], pool, plan, setup.attention)[None]
 
-    return decoder(
-        feed.tokens,
-        feed.positions,
-        functools.partial(attend, feed),
-        cache,
-        mesh=setup.mesh,
-        dtype=setup.dtype,
-    )
+    execution = Execution(mesh, setup.dtype, setup.experts_backend)
+    attend_layer = functools.partial(attend, prepare(feed))
+    return decoder.with_cache(feed.tokens, feed.positions, attend_layer, cache, execution)
+
+
+def to_cache_dtype(kv: Float[Array, "..."], dtype: Any) -> Float[Array, "..."]:
+    """Returns keys or values as the cache holds them. 8 bits saturate, where a cast gives NaN."""
+    if kv.dtype == dtype:
+        return kv
+    largest = float(jnp.finfo(dtype).max)
+    return jnp.clip(kv, -largest, largest).astype(dtype)
+
+
+def _placed(arrays: Any, like: Any) -> Any:
+    """Returns `arrays`, constrained to the shardings of the same tree of shapes."""
+    return jax.lax.with_sharding_constraint(arrays, jax.tree.map(lambda x: x.sharding, like))

@@ -28,7 +28,7 @@ class Sampler:
         self.counts: Any = collections.Counter()  # of tokens and steps, and of seconds
         self._device = device
         self._detokenize = detokenize
-        self._scheduler = Scheduler(device.setup.shapes)
+        self._scheduler = Scheduler(device.setup.shapes, device.setup.attention.shares_reads)
         self._groups: dict[RequestKey, list[Sequence]] = {}
 
     def submit(self, request: Request, partial: list[Reply] | None = None) -> None:

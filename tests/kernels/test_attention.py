@@ -6,12 +6,18 @@ import numpy as np
 import pytest
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_paged_attention
 
-from marsjax.kernels.paged_attention import PagedKernel, paged_attention
+from marsjax.kernels.paged_attention import PagedKernel, PagedShape, paged_attention, plan_attention
 from marsjax.kernels.references import reference_tree_attention
 from marsjax.kernels.tree_attention import TreeKernel, tree_attention
 from marsjax.kernels.tree_attention_tpu import tables
 from marsjax.kernels.tree_blocks import HIDDEN, PARTLY, WHOLLY
 from tests.support.models import assert_trees_close, mesh_of
+
+
+def paged(q, pages, lengths, table, starts, block_pages):
+    shape = PagedShape(pages.shape[1], q.shape[1], pages.shape[2] // 2, q.shape[2])
+    kernel = PagedKernel("xla", shape, block_pages)
+    return paged_attention(q, pages, plan_attention(lengths, table, starts, len(q), kernel), kernel)
 
 
 @pytest.mark.parametrize(
@@ -27,7 +33,7 @@ def test_paged_attention_agrees_with_the_tpu_kernels_reference(tokens, query_len
     arguments = q, pages, jnp.array(kv_lengths), table, jnp.cumsum(jnp.array([0, *query_lengths]))
     used = jnp.array([np.count_nonzero(query_lengths)])
     expected = ref_ragged_paged_attention(*arguments, used, sm_scale=8**-0.5)
-    actual = jax.jit(paged_attention, static_argnums=5)(*arguments, PagedKernel("xla", 5))
+    actual = jax.jit(paged, static_argnums=5)(*arguments, 5)
     assert_trees_close(actual[: len(expected)], expected)
 
 
@@ -114,7 +120,7 @@ def test_paged_attention_reads_only_the_pages_in_use(monkeypatch):
     monkeypatch.setattr(jax.lax, "fori_loop", lambda a, b, *r: steps.append(b) or loop(a, b, *r))
     lengths, table = jnp.array([400] + [4] * 7), jnp.arange(800).reshape(8, 100)
     q, pages = jnp.ones((8, 2, 8)), jnp.ones((1, 4, 4, 8))
-    paged_attention(q, pages, lengths, table, jnp.arange(9), PagedKernel("xla", 1))
+    paged(q, pages, lengths, table, jnp.arange(9), 1)
     assert steps[-1] == -(-107 // 8)
 
 
@@ -123,12 +129,12 @@ def test_a_group_reads_its_prompts_pages_once_in_decoding(monkeypatch):
     monkeypatch.setattr(jax.lax, "fori_loop", lambda a, b, *r: steps.append(b) or loop(a, b, *r))
     table = np.c_[np.tile(np.arange(80), (8, 1)), 80 + np.arange(8)]
     q, pages = jnp.ones((8, 2, 8)), jnp.ones((1, 4, 4, 8))
-    paged_attention(q, pages, jnp.full(8, 322), table, jnp.arange(9), PagedKernel("xla", 1))
+    paged(q, pages, jnp.full(8, 322), table, jnp.arange(9), 1)
     assert steps == [80 // 8, 1]
 
 
 def test_decoding_with_any_sharing_of_pages_equals_each_sequence_alone():
-    attend = jax.jit(paged_attention, static_argnums=5)
+    attend = jax.jit(paged, static_argnums=5)
     for seed in range(40):
         rng, slots = np.random.default_rng(seed), 24
         q = rng.standard_normal((slots, 4, 8), np.float32)
@@ -139,7 +145,7 @@ def test_decoding_with_any_sharing_of_pages_equals_each_sequence_alone():
             depth = depths[0, slot // size] if slot % size else depths[1, slot]
             table[slot, :depth] = table[slot - 1, :depth]
         lengths = np.maximum(lengths, seed % 3 * 8)
-        actual = attend(q, pages, lengths, table, np.arange(slots + 1), PagedKernel("xla", 2))
+        actual = attend(q, pages, lengths, table, np.arange(slots + 1), 2)
         kv = pages[table].reshape(slots, 18, 2, 2, 8).repeat(2, 2)
         scores = np.einsum("nhd,nthd->nht", q, kv[..., 0, :]) / 8**0.5
         weights = np.exp(scores) * (np.arange(18) < lengths[:, None, None])

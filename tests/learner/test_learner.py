@@ -16,7 +16,7 @@ from marsjax.learner.config import LearnerConfig, OptimizerConfig
 from marsjax.learner.device import LearnerDevice
 from marsjax.learner.learner import Learner, token_weights
 from marsjax.learner.packing import empty_batch, pack
-from marsjax.learner.programs import Setup, take_step
+from marsjax.learner.programs import Setup, step_program
 from marsjax.mesh import batch_shards
 from tests.support.models import EIGHT, assert_trees_close, lively, mesh_of, plain_logprobs, tiny
 from tests.support.samples import random_groups, sample
@@ -34,7 +34,7 @@ def device(backend="xla", dtype=jnp.float32, objective=None, remat=False, attent
         objective or Objective(),
         OPTIMIZER,
         remat,
-        choose_tree_kernel(attention, mesh),
+        choose_tree_kernel(attention, mesh, model.config.head_dim, dtype),
     )
     return LearnerDevice(
         Setup(model.config, mesh, dtype, model.vocab_size, *settings), lively(mesh)
@@ -172,7 +172,9 @@ def test_later_mini_batches_are_clipped_against_the_weights_at_the_start():
 
 def test_a_step_copies_no_state():
     on = device()
-    step = take_step.lower(on.setup, on.state, on.state.weights, np.float32(1)).compile()
+    step = (
+        step_program(on.setup).lower(on.setup, on.state, on.state.weights, np.float32(1)).compile()
+    )
     sizes = [weight.nbytes for weight in on.state.weights.values()]
     assert step.memory_analysis().temp_size_in_bytes < sum(sizes) / 4
 

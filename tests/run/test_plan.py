@@ -13,9 +13,9 @@ from marsjax.models.decoder import weight_shapes
 from marsjax.models.source import open_outline
 from marsjax.run import estimates
 from marsjax.run.blueprint import Blueprint
-from marsjax.run.chips import parse_topology
 from marsjax.run.compiled import trace_programs
 from marsjax.run.config import TrainConfig
+from marsjax.run.tpu_targets import parse_topology
 from marsjax.run.train import train_flags
 from tests.support.commands import needs_tpu_compiler, run_script
 

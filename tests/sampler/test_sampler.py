@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from marsjax.kernels.paged_attention import PagedKernel, ragged
+from marsjax.kernels.paged_attention import PagedKernel, PagedShape, ragged
 from marsjax.mesh import batch_shards, put_batch
 from marsjax.records import Request
 from marsjax.sampler.commands import decode_command
@@ -27,10 +27,9 @@ NEVER_ENDS = frozenset({99})
 def start(config=ROOMY, end_tokens=NEVER_ENDS, backend="xla", **shape):
     mesh, model = mesh_of(**shape), tiny()
     shapes = plan_shapes(config, batch_shards(mesh), 96, 10_000)
-    attention = PagedKernel(backend, block_pages=8)
-    device = SamplerDevice(
-        Setup(model.config, mesh, jnp.float32, model.vocab_size, shapes, end_tokens, attention)
-    )
+    attention = PagedKernel(backend, PagedShape(config.page_size, 4, 2, 8), block_pages=8)
+    settings = shapes, end_tokens, attention, config.cache_dtype(jnp.float32)
+    device = SamplerDevice(Setup(model.config, mesh, jnp.float32, model.vocab_size, *settings))
     device.load(lively(mesh))
     return Sampler(device, model.tokenizer.decode), device
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from marsjax import mesh as meshes
-from marsjax.models.decoder import Decoder, abstract_weights
+from marsjax.models.decoder import Decoder, Execution, abstract_weights
 from marsjax.models.source import open_model
 
 EIGHT = {"data": 2, "fsdp": 2, "tensor": 2}
@@ -46,10 +46,8 @@ def batch_logits(config, weights, tokens, mesh):
     hidden, *_ = decoder(
         tokens,
         jnp.arange(tokens.shape[1])[None],
-        lambda state, _, q, k, v: (state, jax.nn.dot_product_attention(q, k, v, is_causal=True)),
-        None,
-        mesh=mesh,
-        dtype=jnp.float32,
+        functools.partial(jax.nn.dot_product_attention, is_causal=True),
+        Execution(mesh, jnp.float32),
     )
     return hidden @ decoder.unembedding(jnp.float32).T
 
