@@ -25,6 +25,7 @@ environment.prepare()
 import jax
 import jax.numpy as jnp
 import numpy as np
+from marsjax.run.chips import TPUS
 
 from benchmarks import kernel_checks
 from marsjax import mesh as meshes
@@ -37,7 +38,6 @@ from marsjax.models.source import Outline
 from marsjax.records import Reply, Request, Sample
 from marsjax.run import estimates
 from marsjax.run.blueprint import Blueprint
-from marsjax.run.chips import TPUS
 from marsjax.run.config import TrainConfig
 from marsjax.run.memory import abstract_weights
 from marsjax.run.train import train_flags

@@ -5,13 +5,21 @@ import importlib.util
 import os
 import sys
 
+from marsjax.errors import MarsjaxError
+from marsjax.hardware import GPU_MEMORY_SHARE
+
 _TPU_FILES = ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*")
 _GPU_FILES = ("/dev/nvidia*", "/dev/dxg", "/dev/kfd")
+_MEMORY_SHARES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _MALLOC = "hugetlb=1", "mmap_max=0", "arena_max=1", f"trim_threshold={2**40}"
 
 
 def has_tpu() -> bool:
     return bool(importlib.util.find_spec("libtpu")) and any(map(glob.glob, _TPU_FILES))
+
+
+def has_cuda_plugin() -> bool:
+    return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (13, 12))
 
 
 def has_accelerator() -> bool:
@@ -25,13 +33,31 @@ def prepare() -> None:
         os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
         os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
         os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")  # only its compiler is wanted
-        if not has_accelerator():
-            os.environ.setdefault("JAX_PLATFORMS", "cpu")
-    # JAX would leave a quarter of a GPU unused.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+    # A plugin that is there only for its compiler would fail to start, at length.
+    if (importlib.util.find_spec("libtpu") or has_cuda_plugin()) and not has_accelerator():
+        os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    # JAX would leave a quarter of a GPU unused. Given both variables, it goes on without the GPU.
+    if not any(map(os.environ.get, _MEMORY_SHARES)):
+        os.environ[_MEMORY_SHARES[0]] = str(GPU_MEMORY_SHARE)
     # transformers warns that torch is missing, which marsjax does not need.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
+def gpu_memory_share() -> float:
+    """Returns the share of a GPU's memory that JAX takes."""
+    name = next(filter(os.environ.get, _MEMORY_SHARES), "")
+    try:
+        return float(os.environ.get(name, GPU_MEMORY_SHARE))
+    except ValueError as error:
+        raise MarsjaxError(f"{name} must be a number, not {os.environ[name]!r}") from error
+
+
+def add_xla_flag(name: str, value: str) -> None:
+    """Sets one of XLA's flags, unless the user has. XLA reads them once, as it starts."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if f"--{name}" not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} --{name}={value}".strip()
 
 
 def restart_with_tuned_malloc() -> None:

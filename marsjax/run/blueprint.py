@@ -11,8 +11,9 @@ from jax.sharding import Mesh
 
 from marsjax import mesh as meshes
 from marsjax.errors import require
+from marsjax.kernels.experts import choose_experts_backend
 from marsjax.kernels.logprobs import choose_kernel
-from marsjax.kernels.paged_attention import PagedKernel, choose_paged_kernel
+from marsjax.kernels.paged_attention import PagedShape, choose_paged_kernel
 from marsjax.kernels.tree_attention import choose_tree_kernel
 from marsjax.learner import programs as learner_programs
 from marsjax.models.config import ModelConfig
@@ -22,11 +23,13 @@ from marsjax.models.source import Outline
 from marsjax.run import memory
 from marsjax.run.config import PolicyConfig, SystemConfig, TrainConfig
 from marsjax.sampler import programs as sampler_programs
-from marsjax.sampler.config import Shapes, plan_shapes
+from marsjax.sampler.config import plan_shapes
 
 
 @dataclasses.dataclass(frozen=True)
 class Blueprint:
+    """All that a run's programs are compiled for, and what its devices hold."""
+
     learner: learner_programs.Setup
     sampler: sampler_programs.Setup
     row_lengths: tuple[int, ...]
@@ -48,7 +51,9 @@ class Blueprint:
         replays = learning.replay_routing and model.experts > 0
         require(not replays or model.experts < 256, "over 255 experts need --noreplay_routing")
         mesh, dtype = _mesh_and_dtype(config.run, model, devices)
-        resident = memory.Resident.of(model, mesh, dtype, bool(config.objective.kl_weight))
+        cache_dtype = config.sampler.cache_dtype(dtype)
+        reference = bool(config.objective.kl_weight)
+        resident = memory.Resident.of(model, mesh, dtype, cache_dtype, reference)
         held = resident.state + resident.gradient + resident.frozen
         require(
             held < limit,
@@ -56,29 +61,34 @@ class Blueprint:
             f"which has {limit / 2**30:.1f}; move devices from --mesh's data axis to its "
             f"{'tensor' if resident.frozen else 'fsdp'} axis",
         )
-        common = model, mesh, dtype, outline.vocab_size
-        shapes, paged = _sampling(config, model, mesh, dtype, resident, limit)
+        sampler = _sampler(config, model, outline, mesh, dtype, resident, limit)
+        sampler = dataclasses.replace(sampler, records_routes=replays)
         learner = learner_programs.Setup(
-            *common,
+            model,
+            mesh,
+            dtype,
+            outline.vocab_size,
             choose_kernel(learning.loss_backend, mesh, model.hidden_size, dtype),
             config.objective,
             config.optimizer,
             learning.remat,
-            choose_tree_kernel(learning.attention_backend, mesh),
+            choose_tree_kernel(learning.attention_backend, mesh, model.head_dim, dtype),
+            sampler.experts_backend,
         )
-        sampler = sampler_programs.Setup(*common, shapes, outline.end_tokens, paged, replays)
         return cls(learner, sampler, learning.rows_for(config.longest), resident)
 
     def describe(self) -> str:
         learner, shapes = self.learner, self.sampler.shapes
         mesh = learner.mesh
         axes = ",".join(f"{axis}={size}" for axis, size in mesh.shape.items())
+        experts = f"{learner.experts_backend} experts, " if learner.model.experts else ""
+        narrow = "" if self.sampler.cache_dtype == learner.dtype else "float8 "
         return (
             f"{mesh.size} x {mesh.devices.flat[0].device_kind} ({axes}), {learner.dtype}, "
             f"{learner.kernel.backend} loss, {learner.attention.backend} packed attention, "
-            f"{self.sampler.attention.backend} paged attention, "
+            f"{self.sampler.attention.backend} paged attention, {experts}"
             f"rows of {list(self.row_lengths)} tokens, "
-            f"a cache of {shapes.pages * shapes.page_size:,} tokens a replica"
+            f"a {narrow}cache of {shapes.pages * shapes.page_size:,} tokens a replica"
         )
 
 
@@ -88,11 +98,9 @@ def sampler_alone(
     """With no learner beside it, so that the cache has that memory too."""
     model, limit = lora.adapt(outline.config), memory.device_memory(devices)
     mesh, dtype = _mesh_and_dtype(config.run, model, devices)
-    resident = memory.Resident.of(model, mesh, dtype, reference=False)._replace(state=0)
-    shapes, paged = _sampling(config, model, mesh, dtype, resident, limit)
-    return sampler_programs.Setup(
-        model, mesh, dtype, outline.vocab_size, shapes, outline.end_tokens, paged
-    )
+    cache_dtype = config.sampler.cache_dtype(dtype)
+    resident = memory.Resident.of(model, mesh, dtype, cache_dtype, reference=False)
+    return _sampler(config, model, outline, mesh, dtype, resident._replace(state=0), limit)
 
 
 def _mesh_and_dtype(
@@ -103,14 +111,15 @@ def _mesh_and_dtype(
     return mesh, jnp.dtype(default if config.dtype == "auto" else config.dtype)
 
 
-def _sampling(
+def _sampler(
     config: SystemConfig,
     model: ModelConfig,
+    outline: Outline,
     mesh: Mesh,
     dtype: Any,
     resident: memory.Resident,
     limit: float,
-) -> tuple[Shapes, PagedKernel]:
+) -> sampler_programs.Setup:
     sampling, longest = config.sampler, config.longest
     require(
         longest <= model.max_positions,
@@ -124,8 +133,24 @@ def _sampling(
         f"{held / 2**30:.1f} GiB on each device, which has {limit / 2**30:.1f}; raise --mesh's "
         "tensor or expert axis, use more devices, or shorten the roles' limits",
     )
-    page = sampling.page_size, model.kv_heads // mesh.shape["tensor"], model.head_dim
+    tensor, cache_dtype = mesh.shape["tensor"], sampling.cache_dtype(dtype)
+    heads, kv_heads = model.heads // tensor, model.kv_heads // tensor
+    shape = PagedShape(sampling.page_size, heads, kv_heads, model.head_dim)
     table = sampling.slots, sampling.pages_for(longest)
-    paged = choose_paged_kernel(sampling.paged_backend, mesh, page, table, dtype)
+    paged = choose_paged_kernel(sampling.paged_backend, mesh, shape, table, dtype, cache_dtype)
+    experts = "xla"
+    if model.experts:
+        sizes = model.hidden_size, model.mlp_size // tensor
+        experts = choose_experts_backend(config.run.experts_backend, mesh, *sizes, dtype)
     tokens = memory.affordable_tokens(resident, model, mesh, sampling, paged.backend, limit)
-    return plan_shapes(sampling, meshes.batch_shards(mesh), longest, tokens), paged
+    return sampler_programs.Setup(
+        model,
+        mesh,
+        dtype,
+        outline.vocab_size,
+        plan_shapes(sampling, meshes.batch_shards(mesh), longest, tokens),
+        outline.end_tokens,
+        paged,
+        cache_dtype,
+        experts_backend=experts,
+    )

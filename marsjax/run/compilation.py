@@ -1,11 +1,12 @@
-"""Keeps compiled programs between runs."""
+"""The compiler's settings, and the cache that keeps compiled programs between runs."""
 
 import contextlib
 import os
+from collections.abc import Sequence
 
 import jax
 
-from marsjax import storage
+from marsjax import environment, storage
 
 _MOST_BYTES = 8 * 2**30
 _LEAST_SECONDS = 0.2  # quicker programs are compiled again
@@ -23,3 +24,24 @@ def keep_compilations(folder: str) -> None:
                 jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES)
             jax.config.update("jax_compilation_cache_dir", folder)
             jax.config.update("jax_persistent_cache_min_compile_time_secs", _LEAST_SECONDS)
+    if storage.is_remote(jax.config.values["jax_compilation_cache_dir"] or ""):
+        # JAX would hand the path to XLA's GPU autotuner too, which opens only local files.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+
+
+def prepare_xla(backends: Sequence[str], deterministic: bool = False) -> None:
+    """Settles what XLA reads only as it starts, and so comes before JAX looks for devices."""
+    if "hopper_interpret" in backends:
+        # The interpreter blocks one of the CPU client's threads for each warpgroup, and one more.
+        os.environ.setdefault("PJRT_NPROC", str(max(4, os.cpu_count() or 1)))
+    if deterministic:
+        # A GPU would add up a scatter by atomics, in any order, and tune its kernels by the clock.
+        environment.add_xla_flag("xla_gpu_deterministic_ops", "true")
+
+
+def tune_compiler(devices: Sequence[jax.Device]) -> None:
+    """Sets what these devices' compiler needs, before any of a run's programs is compiled."""
+    if devices[0].platform == "gpu":
+        # XLA budgets 80% of a card, whatever JAX takes, and above that it computes results again
+        # to save memory. A full cache is always above it, and decoding would do its work thrice.
+        jax.config.update("jax_compiler_enable_remat_pass", False)

@@ -50,7 +50,7 @@ def trace_programs(blueprint: Blueprint, mini_batches: int) -> dict[str, jax.sta
 
     programs = {
         "gradient": learner.add_gradient.trace(learning, held, master, by_rows(scored)),
-        "step": learner.take_step.trace(learning, state, master, scalar(jnp.float32)),
+        "step": learner.step_program(learning).trace(learning, state, master, scalar(jnp.float32)),
         "refresh": sampler.sampling_weights.trace(sampling, master),
         "prefill": sampler.prefill.trace(sampling, weights, cache, by_rows(prefill)),
         "copy": sampler.copy_pages.trace(sampling, cache, by_rows(copy)),

@@ -2,17 +2,20 @@
 
 import dataclasses
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from marsjax.errors import MarsjaxError, require
 from marsjax.grpo import Objective
+from marsjax.kernels import experts
 from marsjax.learner.config import LearnerConfig, OptimizerConfig
 from marsjax.models.lora import LoraConfig
 from marsjax.options import Options, option
 from marsjax.report.page import ReportConfig
 from marsjax.rollout.pipeline import PipelineConfig
 from marsjax.rollout.system import System, roles_of
+from marsjax.run import flagfiles
 from marsjax.run.checkpoints import CheckpointConfig
+from marsjax.run.flags import Flags, peek
 from marsjax.run.hosts import HostConfig
 from marsjax.run.profiling import ProfileConfig
 from marsjax.run.task_sets import TaskConfig
@@ -31,6 +34,9 @@ class PolicyConfig(Options):
         "auto",
         "For compute; auto is float32 on a CPU and bfloat16 elsewhere. Weights stay float32.",
         choices=("auto", "float32", "bfloat16"),
+    )
+    experts_backend: str = option(
+        "auto", "The back end of a mixture of experts' products.", choices=experts.BACKENDS
     )
     compilation_cache: str = option(
         "", "A folder or bucket for compiled programs, or none; by default under ~/.cache/marsjax."
@@ -91,6 +97,10 @@ class SystemConfig:
         return [role.name for role in roles_of(self.system)]
 
     @property
+    def sampler_backends(self) -> tuple[str, str]:
+        return self.sampler.paged_backend, self.run.experts_backend
+
+    @property
     def longest(self) -> int:
         """The most tokens that a prompt and its reply can come to."""
         return max(role.max_prompt_tokens + role.max_tokens for role in roles_of(self.system))
@@ -114,3 +124,13 @@ class TrainConfig(SystemConfig):
         require(self.run.model, "--model is needed; try --flagfile=quickstart")
         super().__post_init__()
         self.require_roles("train_roles", self.pipeline.train_roles)
+
+
+def training_flags(arguments: Sequence[str], config: type[TrainConfig]) -> Flags:
+    """Returns the parsed flags of a command that takes all of training's."""
+    arguments = list(flagfiles.expand(arguments))
+    # With 8-bit keys and values the sampler's policy is not quite the learner's, and truncated
+    # importance weights correct the gradient for that.
+    quantised = peek(arguments, "kv_cache_dtype") == "float8"
+    defaults = {"importance_cap": "2"} if quantised else {}
+    return Flags.with_system(arguments, config, RunConfig.system, defaults=defaults)

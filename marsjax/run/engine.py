@@ -47,7 +47,7 @@ class Engine:
 
     def refresh_sampler(self) -> None:
         """Gives the sampler the learner's present weights, and an empty cache."""
-        self.sampling.load(self.learning.weights)
+        self.sampling.load(self.learning.weights_for_sampling())
 
     def free_sampler(self) -> None:
         self.sampling.unload()

@@ -1,5 +1,6 @@
 """Floors on a run's time, from FLOPs and bytes alone. Communication and host work are left out."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -95,7 +96,7 @@ def learner_work(blueprint: Blueprint, groups: Sequence[Lengths]) -> LearnerWork
     tokens = sum(packed.batch.tokens.size for packed in batches)
     per_pair, per_token = attention_flops(setup.model), 2 * active_parameters(setup.model)
     loss = 2 * setup.vocab_size * setup.model.hidden_size * sum(len(s.sampled) for s in samples)
-    # Splash forms the scores again in each of its two backward kernels: 9 products, not 6.
+    # A flash kernel forms the scores again in each of its two backward passes: 9 products, not 6.
     attention_passes = (4.5 if setup.attention.backend != "xla" else 3.5) + setup.remat
     executed, useful = attention_passes * per_pair * pairs, 3 * per_pair * useful_pairs
     passes = 2 if setup.model.lora_rank else 3  # a frozen matrix needs no gradient
@@ -162,15 +163,10 @@ def replica_costs(
     The bytes are those on one device.
     """
     flops = chip.flops * mesh_shape["tensor"]
-    held = sum(map(math.prod, weight_shapes(model).values()))
-    always_read = sum(_parameters(model, expert_share=0))
-    in_experts = sum(_parameters(model, expert_share=1)) - always_read
-    passed_over = 1 - model.experts_per_token / (model.experts or 1)
 
     def read_weights(tokens: float) -> float:
-        # Tokens are routed at random, and a device's experts serve the whole expert axis.
-        touched = 1 - passed_over ** max(tokens * mesh_shape["expert"], 1)
-        share = (always_read + touched * in_experts) / held
+        # A device's experts serve the whole expert axis.
+        share = share_of_weights_read(model, tokens * mesh_shape["expert"])
         return weight_bytes * share / chip.bandwidth
 
     return simulation.Costs(
@@ -180,6 +176,13 @@ def replica_costs(
         read_weights=read_weights,
         shares_reads=shares_reads,
     )
+
+
+def share_of_weights_read(model: ModelConfig, tokens: float) -> float:
+    """Returns the share that a forward pass of this many tokens reads, if they route at random."""
+    always, in_experts = _shares_of_weights(model)
+    passed_over = 1 - model.experts_per_token / (model.experts or 1)
+    return always + (1 - passed_over ** max(tokens, 1)) * in_experts
 
 
 def active_parameters(model: ModelConfig) -> float:
@@ -194,15 +197,22 @@ def attention_flops(model: ModelConfig) -> int:
 
 def _costs_of(blueprint: Blueprint, chip: Chip) -> simulation.Costs:
     sampler, held = blueprint.sampler, blueprint.resident
-    shares_reads = sampler.attention.backend != "pallas"
     return replica_costs(
         sampler.model,
         chip,
         sampler.mesh.shape,
         held.sampler_weights,
         held.cache_token,
-        shares_reads,
+        sampler.attention.shares_reads,
     )
+
+
+@functools.cache
+def _shares_of_weights(model: ModelConfig) -> tuple[float, float]:
+    """Returns the shares that every token reads, and that lie in experts."""
+    held = sum(map(math.prod, weight_shapes(model).values()))
+    always = sum(_parameters(model, expert_share=0))
+    return always / held, (sum(_parameters(model, expert_share=1)) - always) / held
 
 
 def _parameters(model: ModelConfig, expert_share: float, prefix: str = "") -> list[float]:

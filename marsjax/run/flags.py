@@ -61,12 +61,13 @@ class Flags:
         default: str,
         inherited: Sequence[str] = (),
         rest: str = "",
+        defaults: Mapping[str, str] | None = None,
     ) -> "Flags":
         """For the parts of `config`, where `--system` decides which flags its `system` part has."""
         arguments = list(flagfiles.expand(arguments))
         system = imports.find_system(peek([*inherited, *arguments], "system", default))
         parts = typing.get_type_hints(config) | {"system": system}
-        return cls(arguments, parts, system.flag_defaults, inherited, rest)
+        return cls(arguments, parts, {**(defaults or {}), **system.flag_defaults}, inherited, rest)
 
     def build(self) -> dict[str, Any]:
         return {part: self._build(owner, "") for part, owner in self._parts.items()}

@@ -21,6 +21,7 @@ from jax.experimental import multihost_utils
 from marsjax import environment
 from marsjax.errors import MarsjaxError, Stopped, first_line, require
 from marsjax.options import Options, option
+from marsjax.run.cluster import claim_cards
 from marsjax.run.stopping import SIGNALS
 
 _HEARTBEAT_SECONDS = 100
@@ -209,6 +210,8 @@ def _initialize(config: HostConfig) -> None:
         raise MarsjaxError(
             f"cannot join the other hosts ({first_line(error)}); for one, pass --coordinator=none"
         ) from error
+    if address == "cluster":
+        claim_cards()
 
 
 def _broadcast(data: bytes, signal: int) -> tuple[bytes, int]:

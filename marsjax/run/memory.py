@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh
 
+from marsjax import environment
 from marsjax import mesh as meshes
+from marsjax.hardware import GPUS, TPUS
 from marsjax.kernels.backends import LANES
 from marsjax.learner.programs import held_weights
 from marsjax.models.config import ModelConfig
 from marsjax.models.decoder import abstract_weights
 from marsjax.models.lora import trainable
-from marsjax.run.chips import TPUS
 from marsjax.sampler.config import SamplerConfig
 
 _CPU_CACHE_BYTES = 2**30
@@ -33,7 +34,9 @@ class Resident(NamedTuple):
     """A base under adapters. It is among the sampler's weights, and stays during an update."""
 
     @classmethod
-    def of(cls, model: ModelConfig, mesh: Mesh, dtype: Any, reference: bool) -> "Resident":
+    def of(
+        cls, model: ModelConfig, mesh: Mesh, dtype: Any, cache_dtype: Any, reference: bool
+    ) -> "Resident":
         held = held_weights(model, mesh, dtype)
         master = _bytes(trainable(held))
         copy = _bytes(trainable(abstract_weights(model, mesh, meshes.LEARNER_LAYOUT, dtype)))
@@ -43,15 +46,17 @@ class Resident(NamedTuple):
             state=3 * master + reference * copy,
             gradient=master,
             sampler_weights=_bytes(abstract_weights(model, mesh, meshes.SAMPLER_LAYOUT, dtype)),
-            cache_token=model.layers * heads * width * dtype.itemsize,
+            cache_token=model.layers * heads * width * cache_dtype.itemsize,
             frozen=_bytes(held) - master,
         )
 
 
 def device_memory(devices: Sequence[jax.Device]) -> float:
-    """Of each. Infinite on a CPU, where the user's other programs share it."""
+    """Returns the bytes that one device may allocate; infinite on a CPU."""
     if tpu := TPUS.get(devices[0].device_kind):
         return tpu.memory
+    if devices[0].client.runtime_type == "compile_only_runtime":
+        return GPUS[devices[0].device_kind].memory * environment.gpu_memory_share()
     local = next(device for device in devices if device.process_index == jax.process_index())
     return (local.memory_stats() or {}).get("bytes_limit", math.inf)
 
@@ -67,17 +72,18 @@ def affordable_tokens(
     """For each replica's cache. The room kept for temporaries is a bound that `plan` checks."""
     if memory == math.inf:
         return _CPU_CACHE_BYTES // resident.cache_token
+    on_tpu = meshes.platform(mesh) == "tpu"
     routed = model.experts_per_token * mesh.shape["expert"] * model.hidden_size
     widest = max(routed, model.mlp_size, model.heads * model.head_dim)
     temporaries = (
-        3 * resident.sampler_weights // model.layers  # a scanned layer's weights are copied
+        (3 * resident.sampler_weights // model.layers if on_tpu else 0)  # room to lay weights out
         + 2 * _misaligned_bytes(model, mesh)
         + 24 * sampler.slots * model.vocab_size
         + 24 * max(sampler.prefill_tokens, sampler.slots) * widest
     )
     left = (1 - SPARE_SHARE) * memory - resident.state - resident.sampler_weights - temporaries
     # For attention in XLA, the TPU compiler lays the whole cache out again, twice over.
-    copies = 4 if paged_backend == "xla" and meshes.platform(mesh) == "tpu" else 1
+    copies = 4 if paged_backend == "xla" and on_tpu else 1
     return max(0, int(left)) // (copies * resident.cache_token)
 
 

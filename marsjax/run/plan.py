@@ -1,4 +1,4 @@
-"""`marsjax plan`: whether a run fits a TPU slice, by the TPU compiler, on a machine with no TPU."""
+"""`marsjax plan`: whether a run fits TPUs or GPUs, by their compiler, on a machine with none."""
 
 import concurrent.futures
 import dataclasses
@@ -11,16 +11,17 @@ from typing import Any
 import jax
 from tqdm import tqdm
 
+from marsjax import mesh as meshes
 from marsjax.errors import MarsjaxError, first_line, require
+from marsjax.hardware import CHIPS, Chip
 from marsjax.models.source import open_outline
 from marsjax.options import Options, option
 from marsjax.rollout.system import roles_of
-from marsjax.run import estimates
+from marsjax.run import estimates, gpu_targets, hlo, memory, tpu_targets, traffic, workloads
 from marsjax.run.blueprint import Blueprint
-from marsjax.run.chips import TPUS, Tpu, devices_of
+from marsjax.run.compilation import prepare_xla, tune_compiler
 from marsjax.run.compiled import trace_programs
-from marsjax.run.config import RunConfig, TrainConfig
-from marsjax.run.flags import Flags
+from marsjax.run.config import TrainConfig, training_flags
 from marsjax.run.task_sets import held_out_tasks
 
 _GIB = 2**30
@@ -39,7 +40,7 @@ _ADVICE = {
 
 @dataclasses.dataclass(frozen=True)
 class Target(Options):
-    topology: str = option("", "A TPU slice, as v6e:4x8 or by Cloud's name, as v6e-32.")
+    topology: str = option("", "A TPU slice, as v6e:4x8 or v6e-32, or GPUs, as h100:8.")
     output: str = option("", "Also write the figures to this file, as JSON.")
 
 
@@ -49,20 +50,22 @@ class PlanConfig(TrainConfig):
 
 
 def main(arguments: Sequence[str]) -> None:
-    flags = Flags.with_system(arguments, PlanConfig, RunConfig.system)
+    flags = training_flags(arguments, PlanConfig)
     if flags.wants_help:
         print(flags.help())
         return
     config = PlanConfig(**flags.build())
-    require(config.target.topology, "plan needs --topology, such as v6e:4x8 or v6e-32")
+    require(config.target.topology, "plan needs --topology, such as v6e:4x8, v6e-32 or h100:8")
     jax.config.update("jax_platforms", "cpu")
-    devices = devices_of(config.target.topology)
+    prepare_xla((), config.pipeline.deterministic)
+    devices = compile_only_devices(config.target.topology)
+    tune_compiler(devices)
     blueprint = Blueprint.of(config, open_outline(config.run.model), devices)
-    chip = TPUS[devices[0].device_kind]
+    chip = CHIPS[devices[0].device_kind]
     print(blueprint.describe(), flush=True)
     figures = {
         "format_version": 1,
-        "memory_gib": chip.memory / _GIB,
+        "memory_gib": memory.device_memory(devices) / _GIB,
         **_capacity(blueprint),
         **_estimates(blueprint, config, chip),
         "programs": _compile(blueprint, config),
@@ -83,15 +86,26 @@ def main(arguments: Sequence[str]) -> None:
     print("It fits. Compiled, not run.")
 
 
+def compile_only_devices(topology: str) -> list[jax.Device]:
+    if gpu_targets.names_gpus(topology):
+        return gpu_targets.compile_only_gpus(topology)
+    return tpu_targets.compile_only_tpus(topology)
+
+
 def _compile(blueprint: Blueprint, config: TrainConfig) -> dict[str, dict[str, Any]]:
     traced = trace_programs(blueprint, config.learner.mini_batches)
+    on_gpu = meshes.platform(blueprint.learner.mesh) == "gpu"
+    loads = traffic.typical_loads(blueprint, config.system) if on_gpu else {}
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as threads:
         jobs = {name: threads.submit(program.lower().compile) for name, program in traced.items()}
         bar = tqdm(jobs.items(), "compiling", leave=False, disable=None)
-        return {name: _measure(name, job, blueprint) for name, job in bar}
+        return {name: _measure(name, job, blueprint, loads.get(name)) for name, job in bar}
 
 
-def _measure(name: str, job: concurrent.futures.Future[Any], blueprint: Blueprint) -> Any:
+def _measure(
+    name: str, job: concurrent.futures.Future[Any], blueprint: Blueprint, load: traffic.Load | None
+) -> dict[str, Any]:
+    """Returns a program's memory and kernels and, given a GPU's `load`, the bytes that it moves."""
     try:
         compiled = job.result()
     except jax.errors.JaxRuntimeError as error:
@@ -116,7 +130,13 @@ def _measure(name: str, job: concurrent.futures.Future[Any], blueprint: Blueprin
     gathers = re.findall(r"= \(?(?:\w+\[[\d,]*\]\S*,? ?)+\)? all-gather(?:-start)?\(", text)
     shapes = re.findall(r"\w\[([\d,]+)\]", " ".join(gathers))
     kernels = re.findall(r"%([a-z_-]+?)[._\d]* = .*custom_call_target=\"tpu_custom_call\"", text)
+    moved = {}
+    if load is not None:
+        module = hlo.Module(text)
+        kernels = [each.mosaic_kernel for each in module.instructions() if each.mosaic_kernel]
+        moved = {"moved_gib": load.bytes_moved(module) / _GIB, "least_moved_gib": load.least / _GIB}
     return {
+        **moved,
         "peak_gib": (beside + size.argument_size_in_bytes + new + size.temp_size_in_bytes) / _GIB,
         "temporaries_gib": size.temp_size_in_bytes / _GIB,
         "kernels": sorted(set(kernels)),
@@ -135,50 +155,81 @@ def _capacity(blueprint: Blueprint) -> dict[str, Any]:
     }
 
 
-def _estimates(blueprint: Blueprint, config: TrainConfig, chip: Tpu) -> dict[str, Any]:
+def _estimates(blueprint: Blueprint, config: TrainConfig, chip: Chip) -> dict[str, Any]:
     roles, settings = roles_of(config.system), config.evaluation
-    size = getattr(config.system, "group_size", 8)
-    groups = estimates.draw_lengths(roles, config.pipeline.groups_per_update, size)
+    pipeline = config.pipeline.for_replicas(blueprint.sampler.shapes.replicas)
+    size, chips = workloads.group_size_of(config.system), blueprint.learner.mesh.size
+    groups = estimates.draw_lengths(roles, pipeline.groups_per_update, size)
     work = estimates.learner_work(blueprint, groups)
     tasks = settings.eval_tasks or _EVALUATION_TASKS
     if settings.eval_data:
         held_out = held_out_tasks(config.tasks, settings.eval_data)
         tasks = len(held_out[: settings.eval_tasks or None])
-    evaluation = estimates.draw_lengths(roles, tasks * len(roles), 1)
+    learning = work.executed_flops / (chip.flops * chips)
+    sampling = estimates.update_sampling_floor(blueprint, config.system, pipeline, chip)
+    evaluation = estimates.evaluation_sampling_floor(blueprint, config.system, tasks, chip).total
+    run_seconds = config.run.steps * (sampling.total + learning)
+    run_seconds += _evaluations(config) * evaluation
     return {
+        "groups_per_update": pipeline.groups_per_update,
         "group_size": size,
         "executed_attention_flops": work.executed_attention,
         "useful_attention_flops": work.useful_attention,
-        "learning_seconds": work.executed_flops / (chip.flops * blueprint.learner.mesh.size),
-        "sampling_seconds": estimates.sampling_seconds(blueprint, groups, chip),
+        "learning_seconds": learning,
+        "sampling_seconds": sampling.total,
+        "sampling_parts_seconds": sampling._asdict(),
         "evaluation_tasks": tasks,
-        "evaluation_seconds": estimates.sampling_seconds(blueprint, evaluation, chip),
+        "evaluation_seconds": evaluation,
+        "run_hours": run_seconds / 3600,
+        "chip_hours": chips * run_seconds / 3600,
     }
 
 
+def _evaluations(config: TrainConfig) -> int:
+    """Returns how many times the run evaluates: first, last and every --eval_every updates."""
+    steps, settings = config.run.steps, config.evaluation
+    periodic = range(0, steps, settings.eval_every) if settings.eval_every else ()
+    return len({0, steps, *periodic}) if settings.eval_data else 0
+
+
+def _table(programs: Mapping[str, Any]) -> str:
+    """Returns a line for each program. Only a GPU's have the bytes that they move."""
+    columns = {"peak_gib": "peak", "temporaries_gib": "temporaries"}
+    if "moved_gib" in programs["decode"]:
+        columns |= {"moved_gib": "moved", "least_moved_gib": "least"}
+    lines = ["  program " + "".join(f"{title:>13}" for title in columns.values()) + "  kernels"]
+    for name, program in programs.items():
+        numbers = "".join(f"{program[key]:13.2f}" for key in columns)
+        lines.append(f"  {name:8}{numbers}  {', '.join(program['kernels'])}".rstrip())
+    if "moved_gib" in columns:
+        lines.append("Moved is for one call on a typical input; in decoding, for one token a slot.")
+    return "\n".join(lines)
+
+
 def _report(figures: Mapping[str, Any], config: TrainConfig) -> str:
-    table = "\n".join(
-        f"  {name:9}{p['peak_gib']:6.1f}{p['temporaries_gib']:13.2f}  {', '.join(p['kernels'])}"
-        for name, p in figures["programs"].items()
-    )
+    parts = figures["sampling_parts_seconds"]
     executed, useful = figures["executed_attention_flops"], figures["useful_attention_flops"]
     return f"""
 GiB on each chip, of {figures["memory_gib"]:.1f}. A peak counts all that is resident at once: the \
 learner's state ({figures["state_gib"]:.1f}),
 and in sampling the sampler's weights ({figures["sampler_weights_gib"]:.1f}) and the cache \
 ({figures["cache_gib"]:.1f}).
-  program    peak  temporaries  kernels
-{table}
+{_table(figures["programs"])}
 
 The cache holds {figures["full_length_sequences"]:,} sequences of {config.longest:,} tokens; \
 there are {figures["slots"]:,} slots.
 
-Estimates, for {config.pipeline.groups_per_update} groups of {figures["group_size"]} whose lengths \
+Estimates, for {figures["groups_per_update"]} groups of {figures["group_size"]} whose lengths \
 are uniform up to each role's limits,
 at peak FLOPs and bandwidth and with no communication:
   attention   {executed:.2e} FLOPs executed for {useful:.2e} useful ({executed / useful:.2f} x)
   update      at least {figures["sampling_seconds"]:,.2f} s of sampling and \
 {figures["learning_seconds"]:,.2f} s of learning
+  sampling    {parts["decode"]:,.2f} s of decoding, {parts["prefill"]:,.2f} of prefill, \
+{parts["prefill_again"]:,.2f} of prefill again
+              and {parts["waiting"]:,.2f} waiting for the busiest replica
   evaluation  at least {figures["evaluation_seconds"]:,.2f} s for {figures["evaluation_tasks"]} \
 tasks with one reply of each role
+  run         at least {figures["run_hours"]:,.1f} hours, or {figures["chip_hours"]:,.1f} \
+chip-hours, for {config.run.steps} updates
 """

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import jax
 
 from marsjax.errors import require
+from marsjax.models.layer_buffers import split_in_place
 from marsjax.models.lora import LoraConfig, trainable
 from marsjax.models.source import open_model
 from marsjax.options import option
@@ -19,10 +20,11 @@ from marsjax.rollout.serving import LoadedSystem
 from marsjax.run import flagfiles
 from marsjax.run.blueprint import sampler_alone
 from marsjax.run.checkpoints import quieten_orbax
-from marsjax.run.compilation import keep_compilations
+from marsjax.run.compilation import keep_compilations, prepare_xla, tune_compiler
 from marsjax.run.config import EvalSampling, PolicyConfig, SystemConfig, TrainConfig
 from marsjax.run.flags import Flags, peek
 from marsjax.run.hosts import Hosts, join
+from marsjax.run.kernel_checks import checked_sampler
 from marsjax.run.saved import SavedRun, lora_of
 from marsjax.sampler.device import SamplerDevice
 from marsjax.sampler.sampler import Sampler
@@ -31,7 +33,8 @@ from marsjax.tools.endpoint import EndpointConfig
 
 # These suited the run's devices, or saved it time.
 _NOT_INHERITED = re.compile(
-    r"--(run_dir|model|mesh|cache_tokens|paged_backend|compilation_cache|eval_(tasks|solver_only))="
+    r"--(run_dir|model|mesh|cache_tokens|kv_cache_dtype|(paged|experts)_backend|compilation_cache"
+    r"|eval_(tasks|solver_only))="
 )
 
 
@@ -85,7 +88,9 @@ class Policy:
         else:
             self._model = open_model(source.model)
         self.source = f"step {self.step} of {source.run_dir}" if self.run else source.model
-        self._device = SamplerDevice(sampler_alone(config, self._model, lora, jax.devices()))
+        tune_compiler(jax.devices())
+        setup = sampler_alone(config, self._model, lora, jax.devices())
+        self._device = SamplerDevice(checked_sampler(setup, config))
         self.slots = self._device.setup.shapes.slots
         self.digest = digest([self._model.digest, self._checksums], 8)
         self.template_digest = digest(self._model.tokenizer.chat_template, 8)
@@ -103,7 +108,7 @@ class Policy:
         return Driver(Sampler(self._device, stage.chat.decode), stage, deterministic=False)
 
     def load_weights(self) -> None:
-        like, weights = self._device.setup.weights, {}
+        like, weights = self._device.setup.stacked_weights, {}
         if self.run and self.step:
             for name in trainable(like):
                 checksum = self._checksums[key := f"weights/{name}"]["sum"]
@@ -112,6 +117,7 @@ class Policy:
                 )
         if len(weights) < len(like):
             weights |= self._model.files.load(like)
+        split_in_place(weights)
         self._device.load(weights)
 
 
@@ -119,6 +125,7 @@ class Policy:
 def opened(config: PlayConfig) -> Iterator[Policy | None]:
     """None on every host but process 0, once that has finished."""
     quieten_orbax()
+    prepare_xla(config.sampler_backends)
     keep_compilations(config.run.compilation_cache)
     with join(config.hosts) as hosts:
         if hosts.index:

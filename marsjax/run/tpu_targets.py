@@ -1,32 +1,15 @@
-"""What is known of each TPU, and slices of them that exist only for the compiler."""
+"""TPU slices that exist only for the compiler."""
 
 import importlib.util
 import math
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.experimental import topologies
 
 from marsjax.errors import MarsjaxError, first_line, require
 
-
-class Tpu(NamedTuple):
-    memory: int
-    """What the compiler lets a program have, in bytes."""
-    flops: float
-    """Published peak, in bfloat16."""
-    bandwidth: float
-
-
-_V5P = Tpu(int(95.73 * 2**30), 459e12, 2765e9)
-TPUS = {
-    "TPU v4": Tpu(int(30.75 * 2**30), 275e12, 1200e9),
-    "TPU v5 lite": Tpu(int(15.75 * 2**30), 197e12, 819e9),
-    "TPU v5": _V5P,
-    "TPU v5p": _V5P,
-    "TPU v6 lite": Tpu(int(31.24 * 2**30), 918e12, 1640e9),
-}
 _FLAT = "1x1 2x2 2x4 4x4 4x8 8x8 8x16 16x16".split()
 _CUBIC = "2x2x1 2x2x2 2x2x4 2x4x4 4x4x4 4x4x8 4x8x8 8x8x8 8x8x16".split()
 
@@ -34,7 +17,11 @@ _CUBIC = "2x2x1 2x2x2 2x2x4 2x4x4 4x4x4 4x4x8 4x8x8 8x8x8 8x8x16".split()
 def parse_topology(name: str) -> tuple[str, str]:
     """The generation and shape of "v6e:4x8", or of one of Cloud's names, such as "v6e-32"."""
     match = re.fullmatch(r"(v4|v5e|v5litepod|v5p|v6e)([:-])([0-9x]+)", name.strip().lower())
-    require(match, f"--topology={name}: expected v4, v5e, v5p or v6e, as in v6e:4x8 or v6e-32")
+    require(
+        match,
+        f"--topology={name}: expected v4, v5e, v5p or v6e, as in v6e:4x8 or v6e-32; "
+        "or h100, h200 or a100, as in h100:8",
+    )
     assert match
     generation, by_shape, size = match[1].replace("v5litepod", "v5e"), match[2] == ":", match[3]
     cubic = generation in ("v4", "v5p")
@@ -47,8 +34,8 @@ def parse_topology(name: str) -> tuple[str, str]:
     return generation, named[size]
 
 
-def devices_of(name: str) -> list[jax.Device]:
-    """They can be compiled for, and hold nothing."""
+def compile_only_tpus(name: str) -> list[jax.Device]:
+    """Returns devices that can be compiled for, and hold nothing."""
     generation, shape = parse_topology(name)
     require(
         importlib.util.find_spec("libtpu"),

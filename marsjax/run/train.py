@@ -25,13 +25,14 @@ from marsjax.rollout.system import System
 from marsjax.run import display, task_sets
 from marsjax.run.blueprint import Blueprint
 from marsjax.run.checkpoints import quieten_orbax
-from marsjax.run.compilation import keep_compilations
-from marsjax.run.config import RunConfig, TrainConfig
+from marsjax.run.compilation import keep_compilations, prepare_xla, tune_compiler
+from marsjax.run.config import TrainConfig, training_flags
 from marsjax.run.engine import Engine
 from marsjax.run.flags import Flags
 from marsjax.run.folder import KEEP_WEIGHTS, RunFolder
 from marsjax.run.hosts import HostConfig, Hosts, join
 from marsjax.run.keeper import Keeper, Snapshot
+from marsjax.run.kernel_checks import checked_blueprint
 from marsjax.run.profiling import Profiler
 from marsjax.run.stopping import stop_requests
 from marsjax.sampler.sampler import Sampler
@@ -47,7 +48,7 @@ _FREE_TO_CHANGE = re.compile(
 
 
 def train_flags(arguments: Sequence[str]) -> Flags:
-    return Flags.with_system(arguments, TrainConfig, RunConfig.system)
+    return training_flags(arguments, TrainConfig)
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -57,6 +58,8 @@ def main(arguments: Sequence[str]) -> None:
         return
     quieten_orbax()
     config = TrainConfig(**flags.build())
+    backends = config.learner.attention_backend, *config.sampler_backends
+    prepare_xla(backends, config.pipeline.deterministic)
     keep_compilations(config.run.compilation_cache)
     with join(config.hosts) as hosts:
         if hosts.index == 0:
@@ -67,7 +70,8 @@ def main(arguments: Sequence[str]) -> None:
 
 def _follow(config: TrainConfig, settings: dict[str, str], hosts: Hosts) -> None:
     model = open_model(config.run.model)
-    blueprint = Blueprint.of(config, model, jax.devices())
+    tune_compiler(jax.devices())
+    blueprint = checked_blueprint(Blueprint.of(config, model, jax.devices()), config)
     folder, theirs = hosts.start()
     ours = _agreement(settings, model, blueprint)
     differing = sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name))
@@ -116,6 +120,8 @@ class Training:
                 self._flags["run_dir"], identity, config.checkpoints.keep_weights
             )
             stack.callback(self.folder.close)
+            tune_compiler(devices)
+            blueprint = checked_blueprint(blueprint, config)
             display.say(f"{self.folder.path}: {blueprint.describe()}")
             agreement = _agreement(_settings(flags), model, blueprint)
             self._hosts.start((str(self.folder.path), agreement))
