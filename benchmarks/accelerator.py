@@ -1,18 +1,20 @@
 """Checks and times marsjax on whatever devices JAX finds, with random weights and no network.
 
-    python benchmarks/accelerator.py [--size small] [--mesh fsdp=-1]
+    python benchmarks/accelerator.py [--size small] [--only kernels] [any flag of train]
 
-Every kernel is held against its reference, and the real sampler and learner take a few updates.
-It exits 1 if a check fails. The last line is JSON.
+It gives each kernel's error and time, decodes with a full cache, and takes real updates, under the
+settings of configs/gpu.flags. It exits 1 if a check fails. The last line is JSON.
 """
 
 import argparse
 import dataclasses
 import functools
+import importlib.util
 import json
+import subprocess
 import sys
 import time
-from collections.abc import Callable
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -25,132 +27,200 @@ environment.prepare()
 import jax
 import jax.numpy as jnp
 import numpy as np
-from marsjax.run.chips import TPUS
 
-from benchmarks import kernel_checks
-from marsjax import mesh as meshes
-from marsjax.kernels.logprobs import choose_kernel, token_logprobs
+from benchmarks.kernel_checks import KernelSizes, best_seconds, kernels
+from marsjax.errors import MarsjaxError, first_line, require
+from marsjax.hardware import CHIPS, Chip
+from marsjax.kernels.checks import TOLERANCE
 from marsjax.learner.device import LearnerDevice
 from marsjax.learner.learner import Learner
 from marsjax.models.config import parse_config
 from marsjax.models.decoder import Weights
 from marsjax.models.source import Outline
 from marsjax.records import Reply, Request, Sample
+from marsjax.rollout.turns import Role
 from marsjax.run import estimates
 from marsjax.run.blueprint import Blueprint
-from marsjax.run.config import TrainConfig
-from marsjax.run.memory import abstract_weights
-from marsjax.run.train import train_flags
+from marsjax.run.compilation import tune_compiler
+from marsjax.run.config import TrainConfig, training_flags
+from marsjax.run.kernel_checks import checked_blueprint
 from marsjax.sampler.device import SamplerDevice
 from marsjax.sampler.sampler import Sampler
 
-GROUP_SIZE, UPDATES = 8, 3
-PUBLISHED_GPU_FLOPS = {"H100 80GB HBM3": 989e12, "H200": 989e12, "A100": 312e12}
+GROUP_SIZE, TIMED_CHUNKS, GENERATE_SECONDS = 8, 4, 90
+PARTS = "transformers", "kernels", "run"
+MOST_GAP = {"float32": 1e-4, "bfloat16": 3e-2, "float8_e4m3fn": 1e-1}
+"""Of the mean gap between the sampler's log-probs and the learner's, by the cache's type."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Size:
+    """A model, and how much work it is given."""
+
     layers: int
     hidden: int
-    heads: int
     vocab: int
-    groups: int
-    """On each replica."""
     prompt: int
-    reply: int
-    loss_tokens: int
-    matrix: int
-    bytes_read: int
+    """Tokens in each group's prompt. A reply may be as long."""
+    trained_groups: int
+    """On each replica."""
+    kernels: KernelSizes
+    flags: tuple[str, ...] = ()
+
+    @property
+    def model(self) -> dict[str, Any]:
+        return {
+            "model_type": "qwen3",
+            "vocab_size": self.vocab,
+            "hidden_size": self.hidden,
+            "intermediate_size": 3 * self.hidden,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.hidden // 128,
+            "num_key_value_heads": self.hidden // 256,
+            "head_dim": 128,
+            "tie_word_embeddings": True,
+        }
 
 
 SIZES = {
-    "full": Size(28, 1024, 16, 151_936, 8, 512, 448, 4096, 8192, 2**32),  # the shape of Qwen3-0.6B
-    "small": Size(2, 128, 2, 4096, 2, 64, 24, 256, 1024, 2**28),
+    # The shape of Qwen3-1.7B, and a quarter of the experts of Qwen3-30B-A3B.
+    "full": Size(
+        28, 2048, 151_936, 8192, 8, KernelSizes(16_384, 8192, 64, 2048, (32, 8, 2048, 768), "xla")
+    ),
+    "small": Size(
+        *(2, 256, 4096, 128, 2, KernelSizes(600, 512, 8, 128, (4, 2, 128, 64), "reference")),
+        flags=("--slots=16", "--decode_steps=4", "--prefill_tokens=128", "--page_size=16"),
+    ),
 }
 
 
-def best_seconds(function: Callable[..., Any], *arguments: Any) -> float:
-    times = []
-    for _ in range(4):  # the first compiles
-        started = time.perf_counter()
-        jax.block_until_ready(function(*arguments))
-        times.append(time.perf_counter() - started)
-    return min(times[1:])
+def time_transformers(size: Size) -> dict[str, Any] | None:
+    """Returns its decoding rate. It must come before JAX takes the card."""
+    if not importlib.util.find_spec("torch") or environment.has_tpu():
+        return None
+    script = Path(__file__).with_name("transformers_generate.py")
+    arguments = json.dumps(size.model), str(size.prompt), str(size.kernels.slots * 2)
+    try:
+        done = subprocess.run(
+            [sys.executable, script, *arguments],
+            capture_output=True,
+            text=True,
+            timeout=GENERATE_SECONDS,
+            check=True,
+        )
+    except subprocess.SubprocessError as error:
+        said = getattr(error, "stderr", None) or type(error).__name__
+        print(f"transformers could not be timed: {str(said).strip().splitlines()[-1]}")
+        return None
+    return json.loads(done.stdout.splitlines()[-1])
 
 
-def measure_device(size: Size, dtype: Any) -> dict[str, float]:
-    """One device's rates at a large matrix product, and at reading memory."""
-    square = jax.random.normal(jax.random.key(0), (size.matrix, size.matrix), dtype)
-    long = jnp.ones((size.bytes_read // 2**14, 2**12), jnp.float32)
-    return {
-        "flops": 2 * size.matrix**3 / best_seconds(jax.jit(jnp.matmul), square, square),
-        "bandwidth": long.nbytes / best_seconds(jax.jit(jnp.sum), long),
-    }
-
-
-def measure_loss(size: Size, dtype: Any) -> dict[str, dict[str, float]]:
-    mesh, rng = meshes.make_mesh({}, jax.local_devices()[:1]), np.random.default_rng(0)
-    shape = 1, size.loss_tokens
-    hidden = jnp.asarray(rng.standard_normal((*shape, size.hidden), np.float32), dtype)
-    matrix = 0.02 * jax.random.normal(jax.random.key(0), (size.vocab, size.hidden), dtype)
-    columns = rng.integers(size.vocab, size=shape), np.ones(shape), np.ones(shape, bool)
-
-    def measure(backend: str) -> dict[str, float]:
-        kernel = choose_kernel(backend, mesh, size.hidden, dtype)
-
-        def loss(hidden: Any, matrix: Any, *columns: Any) -> jax.Array:
-            return token_logprobs(hidden, matrix, *columns, size.vocab, kernel)[0].sum()  # type: ignore[call-arg]
-
-        arguments = hidden, matrix, *jax.device_put(columns)
-        program: Any = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(*arguments).compile()
-        return {
-            "ms": 1000 * best_seconds(program, *arguments),
-            "temporaries_mib": program.memory_analysis().temp_size_in_bytes / 2**20,
-        }
-
-    return {"fused": measure("auto"), "plain": measure("reference")}
-
-
-def plan_run(size: Size, mesh: str) -> tuple[TrainConfig, Blueprint]:
-    raw = {
-        "model_type": "qwen3",
-        "vocab_size": size.vocab,
-        "hidden_size": size.hidden,
-        "intermediate_size": 3 * size.hidden,
-        "num_hidden_layers": size.layers,
-        "num_attention_heads": size.heads,
-        "num_key_value_heads": size.heads // 2,
-        "tie_word_embeddings": True,
-    }
-    flags = (
-        f"--system=single --model=random --mesh={mesh} --slots={size.groups * GROUP_SIZE} "
-        f"--solver_max_prompt_tokens={size.prompt} --solver_max_tokens={size.reply} "
-        f"--row_lengths={size.prompt + GROUP_SIZE * size.reply} --prefill_tokens={2 * size.prompt} "
-        "--decode_steps=8 --page_size=32"
+def plan_run(size: Size, flags: list[str]) -> tuple[TrainConfig, Blueprint]:
+    limits = [
+        f"--{role}_{limit}={size.prompt}"
+        for role in ("solver", "verifier", "corrector")
+        for limit in ("max_prompt_tokens", "max_tokens")
+    ]
+    ours = ["--flagfile=gpu", *limits, f"--row_lengths={2 * size.prompt}", *size.flags]
+    config = TrainConfig(**training_flags([*ours, *flags], TrainConfig).build())
+    never_ends = Outline(parse_config(size.model), size.vocab, frozenset({-1}))
+    blueprint = Blueprint.of(config, never_ends, jax.devices())
+    # One shape of each program, since each takes up to a minute to compile.
+    shapes = blueprint.sampler.shapes
+    shapes = dataclasses.replace(
+        shapes, slot_buckets=shapes.slot_buckets[-1:], prefill_buckets=shapes.prefill_buckets[-1:]
     )
-    config = TrainConfig(**train_flags(flags.split()).build())
-    never_ends = Outline(parse_config(raw), size.vocab, frozenset({-1}))
-    return config, Blueprint.of(config, never_ends, jax.devices())
+    sampler = dataclasses.replace(blueprint.sampler, shapes=shapes)
+    return config, dataclasses.replace(blueprint, sampler=sampler)
+
+
+def check_kernels(size: Size, blueprint: Blueprint) -> dict[str, dict[str, Any]]:
+    """Prints and returns each kernel's figures. One that fails does not stop the rest."""
+    dtype, rows = blueprint.learner.dtype, {}
+    for name, kernel in kernels(blueprint.learner.model, size.kernels, dtype):
+        try:
+            row = kernel.measure()
+        except Exception as error:
+            traceback.print_exc()
+            print(f"{name:21}FAILED {kernel.backend}: {first_line(error)}", flush=True)
+            rows[name] = {"backend": kernel.backend, "passed": False}
+            continue
+        rows[name] = row | {"passed": row["error"] <= TOLERANCE[dtype.name]}
+        print(
+            f"{name:21}{'ok' if rows[name]['passed'] else 'WRONG':7}{kernel.backend:7}"
+            f"error {row['error']:.1e}, {row['ms']:8.2f} ms; XLA {row['xla_ms']:8.2f} ms",
+            flush=True,
+        )
+    return rows
+
+
+def measure_chip(size: Size, dtype: Any) -> Chip:
+    """Returns one device's rates at a large matrix product, and at reading memory."""
+    side = 4 * size.hidden
+    square = jax.random.normal(jax.random.key(0), (side, side), dtype)
+    long = jnp.ones((32 * side, 4096), jnp.float32)
+    product, total = jax.jit(jnp.matmul), jax.jit(jnp.sum)
+    flops = 2 * side**3 / best_seconds(lambda: product(square, square))
+    return Chip(0, flops, long.nbytes / best_seconds(lambda: total(long)))
 
 
 def random_weights(blueprint: Blueprint) -> Weights:
-    like = abstract_weights(blueprint.learner.model, blueprint.learner.mesh, meshes.LEARNER_LAYOUT)
+    like = blueprint.learner.weights
 
     @functools.partial(jax.jit, out_shardings={name: w.sharding for name, w in like.items()})
     def make() -> Weights:
-        return {
-            name: name.endswith(".scale") + 0.02 * jax.random.normal(jax.random.key(n), w.shape)
-            for n, (name, w) in enumerate(like.items())
-        }
+        weights = {}
+        for seed, (name, w) in enumerate(like.items()):
+            noise = 0.02 * jax.random.normal(jax.random.key(seed), w.shape)
+            weights[name] = (1 + noise if name.endswith(".scale") else noise).astype(w.dtype)
+        return weights
 
     return make()
 
 
-def as_sample(request: Request, reply: Reply, member: int) -> Sample:
+def decode_with_a_full_cache(
+    size: Size, blueprint: Blueprint, device: SamplerDevice
+) -> tuple[dict[str, float], list[Sample]]:
+    """Returns the figures, and one group. Replies resume from random tokens that fill the cache."""
+    shapes, held, rng = blueprint.sampler.shapes, blueprint.resident, np.random.default_rng(0)
+    new_tokens, room = (1 + TIMED_CHUNKS) * shapes.decode_steps, shapes.pages * shapes.page_size
+    spare = new_tokens + 2 * shapes.page_size
+    groups = min(shapes.slot_buckets[-1] // GROUP_SIZE, room // (size.prompt + GROUP_SIZE * spare))
+    require(groups, "the slots or the cache cannot hold one group")
+    begun = min((room // groups - size.prompt) // GROUP_SIZE - spare, size.prompt - new_tokens)
+
+    def random_tokens(count: int) -> list[int]:
+        return rng.integers(size.vocab, size=count).tolist()
+
+    sampler, prompts = Sampler(device, str, version=1), {}
+    for serial in range(groups * shapes.replicas):
+        prompts[serial, 0] = prompt = tuple(random_tokens(size.prompt))
+        replies = [Reply(random_tokens(begun), [0] * begun, [0] * begun) for _ in range(GROUP_SIZE)]
+        request = Request((serial, 0), "solver", prompt, GROUP_SIZE, serial, begun + new_tokens)
+        sampler.submit(request, replies)
+    finished = dict(sampler.step())  # the prefill and a first chunk, which compile
+    before, started = sampler.counts.copy(), time.perf_counter()
+    while not sampler.idle:
+        finished |= sampler.step()
+    seconds, counts = time.perf_counter() - started, sampler.counts - before
+
+    reply = begun + (shapes.decode_steps + new_tokens) / 2
+    cached = groups * (size.prompt + GROUP_SIZE * reply)
+    figures = {
+        "context": size.prompt + reply,
+        "replies": groups * GROUP_SIZE * shapes.replicas,
+        "cache_share": cached / room,
+        "tokens_per_second": counts["decoded_tokens"] / seconds,
+        "bytes_a_step": estimates.weight_bytes_read(blueprint, 1) + cached * held.cache_token,
+    }
+    return figures, [as_sample(prompts[0, 0], r, n) for n, r in enumerate(finished[0, 0])]
+
+
+def as_sample(prompt: tuple[int, ...], reply: Reply, member: int) -> Sample:
     return Sample(
-        role=request.role,
-        tokens=np.array([*request.prompt, *reply.tokens]),
-        sampled=len(request.prompt) + np.arange(len(reply.tokens)),
+        role="solver",
+        tokens=np.array([*prompt, *reply.tokens]),
+        sampled=len(prompt) + np.arange(len(reply.tokens)),
         logprobs=np.array(reply.logprobs),
         versions=np.array(reply.versions),
         temperatures=np.ones(len(reply.tokens)),
@@ -159,91 +229,94 @@ def as_sample(request: Request, reply: Reply, member: int) -> Sample:
     )
 
 
-def measure_updates(size: Size, config: TrainConfig, blueprint: Blueprint) -> dict[str, float]:
-    """The figures of the last update, which compiles nothing."""
-    learning = LearnerDevice(blueprint.learner, random_weights(blueprint))
-    sampling, rng = SamplerDevice(blueprint.sampler), np.random.default_rng(0)
-    learner = Learner(learning, config.learner, blueprint.row_lengths)
-    for version in range(UPDATES):
-        sampling.load(learning.state.weights)
-        sampler, requests = Sampler(sampling, str, version), {}
-        for n in range(size.groups * blueprint.sampler.shapes.replicas):
-            prompt = tuple(rng.integers(size.vocab, size=size.prompt).tolist())
-            requests[n, 0] = Request((n, 0), "solver", prompt, GROUP_SIZE, n, size.reply)
-            sampler.submit(requests[n, 0])
-        replies = dict(sampler.step())  # the prefill, and a first chunk
-        before, started = sampler.counts.copy(), time.perf_counter()
-        while not sampler.idle:
-            replies |= sampler.step()
-        decoding, counts = time.perf_counter() - started, sampler.counts - before
-        sampling.unload()
-        groups = [
-            [as_sample(requests[key], reply, member) for member, reply in enumerate(group)]
-            for key, group in replies.items()
-        ]
-        started = time.perf_counter()
-        metrics = learner.update(groups, version, 1e-5)
-        updating = time.perf_counter() - started
-
-    lengths = [estimates.Lengths(size.prompt, [size.reply] * GROUP_SIZE)] * len(groups)
-    cached = size.groups * GROUP_SIZE * (size.prompt + size.reply / 2)
-    step_bytes = blueprint.resident.sampler_weights + cached * blueprint.resident.cache_token
+def take_updates(
+    size: Size, blueprint: Blueprint, learner: Learner, decoded: list[Sample]
+) -> dict[str, float]:
+    """Trains on the decoded group, which compiles, and then times an update of ragged groups."""
+    first = learner.update([decoded], version=1, rate=1e-6)
+    role = Role("solver", max_prompt_tokens=size.prompt, max_tokens=size.prompt // 2)
+    count, rng = size.trained_groups * blueprint.sampler.shapes.replicas, np.random.default_rng(0)
+    lengths = estimates.draw_lengths([role], count, GROUP_SIZE)
+    groups = [estimates.samples_of(each, rng, size.vocab) for each in lengths]
+    started = time.perf_counter()
+    second = learner.update(groups, version=2, rate=1e-6)
     return {
-        "decode_tokens_per_second": counts["decoded_tokens"] / decoding,
-        "bytes_per_decoded_token": step_bytes * counts["decode_steps"] / counts["decoded_tokens"],
-        "update_seconds": updating,
+        "seconds": time.perf_counter() - started,
         "useful_flops": estimates.learner_work(blueprint, lengths).useful_flops,
-        **{name: metrics[name] for name in ("logprob_gap", "grad_norm", "nonfinite_steps")},
+        "logprob_gap": first["logprob_gap"],
+        "grad_norm": min(first["grad_norm"], second["grad_norm"]),
+        "nonfinite_steps": first["nonfinite_steps"] + second["nonfinite_steps"],
     }
 
 
-def published_flops(kind: str) -> float | None:
-    gpus = (flops for name, flops in PUBLISHED_GPU_FLOPS.items() if name in kind)
-    return TPUS[kind].flops if kind in TPUS else next(gpus, None)
+def measure_run(size: Size, config: TrainConfig, blueprint: Blueprint) -> dict[str, Any]:
+    """Prints and returns the figures of the real sampler and the real learner."""
+    measured = measure_chip(size, blueprint.learner.dtype)
+    chip = CHIPS.get(jax.devices()[0].device_kind, measured)
+    source = "measured" if chip is measured else "published"
+    print(
+        f"{'measured':21}{measured.flops / 1e12:.2f} TFLOP/s, {measured.bandwidth / 1e9:,.0f} GB/s"
+    )
+    learning = LearnerDevice(blueprint.learner, random_weights(blueprint))
+    sampling = SamplerDevice(blueprint.sampler)
+    sampling.load(learning.weights_for_sampling())
+    decode, group = decode_with_a_full_cache(size, blueprint, sampling)
+    sampling.unload()
+    decode["floor"] = decode["replies"] * chip.bandwidth / decode["bytes_a_step"]
+    print(
+        f"{'decode':21}{decode['tokens_per_second']:,.0f} tokens/s, for {decode['replies']} "
+        f"replies at {decode['context']:,.0f} tokens in a cache {decode['cache_share']:.0%} full: "
+        f"{decode['tokens_per_second'] / decode['floor']:.0%} of the {decode['floor']:,.0f} that "
+        f"the {source} bandwidth allows",
+        flush=True,
+    )
+
+    learner = Learner(learning, config.learner, blueprint.row_lengths)
+    update = take_updates(size, blueprint, learner, group)
+    update["mfu"] = update["useful_flops"] / update["seconds"] / jax.device_count() / chip.flops
+    agrees = update["logprob_gap"] <= MOST_GAP[blueprint.sampler.cache_dtype.name]
+    passed = agrees and update["grad_norm"] > 0 and not update["nonfinite_steps"]
+    print(
+        f"{'update':21}{'ok' if passed else 'WRONG':7}logprob_gap {update['logprob_gap']:.1e}; "
+        f"{update['seconds']:.2f} s, MFU {update['mfu']:.1%} of the {source} peak"
+    )
+    return {"decode": decode, "update": update, "measured": measured._asdict(), "passed": passed}
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--size", choices=SIZES, help="by default full, and small on a CPU")
-    parser.add_argument("--mesh", default="auto")
-    options = parser.parse_args()
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    options, flags = parser.parse_known_args()
+    size = SIZES[options.size or ("full" if environment.has_accelerator() else "small")]
+    started, figures = time.perf_counter(), dict[str, Any]()
+    if "transformers" in options.only and (theirs := time_transformers(size)):
+        figures["transformers"] = theirs
+        print(
+            f"transformers' generate decodes {theirs['tokens_per_second']:,.0f} tokens/s on the "
+            f"{theirs['platform']}, for {theirs['replies']} replies at {size.prompt:,} tokens"
+        )
     if environment.has_tpu():
         jax.distributed.initialize()  # on a slice, every worker does all of this in step
-    device = jax.devices()[0]
-    size = SIZES[options.size or ("small" if device.platform == "cpu" else "full")]
-    config, blueprint = plan_run(size, options.mesh)
-    dtype = blueprint.learner.dtype
-    print(blueprint.describe(), flush=True)
-
-    bound = 1e-4 if dtype == jnp.float32 else 3e-2
-    errors = {name: check(dtype) for name, check in kernel_checks.CHECKS.items()}
-    for name, error in errors.items():
-        print(f"{name:17}{'ok' if error <= bound else 'WRONG':6}relative error {error:.1e}")
-    rates, loss = measure_device(size, dtype), measure_loss(size, dtype)
-    for name, row in loss.items():
-        print(f"{name} loss       {row['ms']:.1f} ms, {row['temporaries_mib']:.0f} MiB temporaries")
-
-    run = measure_updates(size, config, blueprint)
-    agrees = run["logprob_gap"] <= bound and run["grad_norm"] > 0 and not run["nonfinite_steps"]
-    print(f"updates          {'ok' if agrees else 'WRONG':6}logprob_gap {run['logprob_gap']:.1e}")
-    floor = rates["bandwidth"] / run["bytes_per_decoded_token"]
-    print(
-        f"decode           {run['decode_tokens_per_second']:,.0f} tokens/s; the measured "
-        f"{rates['bandwidth'] / 1e9:,.0f} GB/s would allow {floor:,.0f}"
-    )
-    peak = published_flops(device.device_kind)
-    mfu = (
-        run["useful_flops"] / run["update_seconds"] / jax.device_count() / (peak or rates["flops"])
-    )
-    print(
-        f"update           {run['update_seconds']:.2f} s, MFU {mfu:.1%} of the "
-        f"{'published' if peak else 'measured'} {(peak or rates['flops']) / 1e12:.2f} TFLOP/s"
-    )
-    passed = agrees and all(error <= bound for error in errors.values())
-    figures = {"errors": errors, "loss": loss, **rates, **run, "decode_floor": floor, "mfu": mfu}
-    print(json.dumps({"device": device.device_kind, "passed": passed, **figures}))
+    tune_compiler(jax.devices())
+    config, blueprint = plan_run(size, flags)
+    passed = True
+    if "kernels" in options.only:
+        figures["kernels"] = check_kernels(size, blueprint)
+        passed = all(row["passed"] for row in figures["kernels"].values())
+    if "run" in options.only:
+        if not passed:  # go on with whichever kernels work
+            blueprint = checked_blueprint(blueprint, config)
+        print(blueprint.describe(), flush=True)
+        figures |= measure_run(size, config, blueprint)
+        passed = passed and figures["passed"]
+    figures |= {"passed": passed, "seconds": time.perf_counter() - started}
+    print(json.dumps({"device": jax.devices()[0].device_kind, **figures}))
     return 0 if passed else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except MarsjaxError as error:
+        sys.exit(f"error: {error}")

@@ -1,108 +1,114 @@
-"""Each kernel that one device would use, against plain float32 code, in value and gradient.
+"""Each kernel that one device would use: its error, and its time beside XLA's."""
 
-A check gives its largest error, over the largest expected value. NaN fails any bound.
-"""
-
-import functools
-from collections.abc import Callable
-from typing import Any
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_paged_attention
-from jax.sharding import Mesh
 
-from marsjax import mesh as meshes
-from marsjax.kernels.experts import mix_experts
+from marsjax.kernels import checks
+from marsjax.kernels.experts import choose_experts_backend
 from marsjax.kernels.logprobs import choose_kernel, token_logprobs
-from marsjax.kernels.paged_attention import choose_paged_kernel, paged_attention
-from marsjax.kernels.references import reference_experts, reference_tree_attention
-from marsjax.kernels.tree_attention import choose_tree_kernel, tree_attention
+from marsjax.kernels.paged_attention import PagedShape, choose_paged_kernel
+from marsjax.kernels.tree_attention import choose_tree_kernel
+from marsjax.models.config import ModelConfig
 
 
-def check_loss(dtype: Any) -> float:
-    rng = np.random.default_rng(0)
-    shape = 1, 700
-    columns = rng.integers(9000, size=shape), rng.uniform(0.6, 1.2, shape), rng.random(shape) < 0.7
+class KernelSizes(NamedTuple):
+    """The sizes of the kernels' inputs, beyond the model's own."""
 
-    def run(backend: str, hidden: Any, matrix: Any) -> Any:
-        kernel = choose_kernel(backend, _mesh(), 256, hidden.dtype)
-        tokens, temperature, active = map(jnp.asarray, columns)
-        return jnp.stack(
-            token_logprobs(hidden, matrix / 8, tokens, temperature, active, 9000, kernel)
+    row: int
+    context: int
+    slots: int
+    tokens: int
+    """In a call of prefill, of the experts and of the loss."""
+    experts: tuple[int, int, int, int]
+    """How many, how many for a token, and the two sides of one."""
+    against: str
+    """What attention is held against in float32. The plain reference suits only short contexts."""
+
+
+class Kernel(NamedTuple):
+    """A kernel's back end on this device, its inputs, and what it is compared with."""
+
+    backend: str
+    case: Callable[[], checks.Case]
+    against: str
+    baseline: str = "xla"
+
+    def measure(self) -> dict[str, Any]:
+        case = self.case()
+        return {
+            "backend": self.backend,
+            "error": case.error(self.backend, self.against),
+            "ms": 1000 * best_seconds(case.compile(self.backend)),
+            "xla_ms": 1000 * best_seconds(case.compile(self.baseline)),
+        }
+
+
+def best_seconds(function: Callable[[], Any]) -> float:
+    """Returns the quickest of three calls, after one that compiles."""
+    times = []
+    for _ in range(4):
+        started = time.perf_counter()
+        jax.block_until_ready(function())
+        times.append(time.perf_counter() - started)
+    return min(times[1:])
+
+
+def kernels(model: ModelConfig, sizes: KernelSizes, dtype: Any) -> Iterator[tuple[str, Kernel]]:
+    """Yields each kernel by name. Packed attention, the experts and the loss have gradients."""
+    mesh, heads = checks.one_device(), (model.heads, model.kv_heads)
+
+    def packed(head_dim: int) -> Kernel:
+        return Kernel(
+            choose_tree_kernel("auto", mesh, head_dim, dtype).backend,
+            lambda: checks.packed_attention_case(*heads, head_dim, sizes.row, dtype),
+            sizes.against,
         )
 
-    inputs = _normal(dtype, (*shape, 256), (9100, 256))
-    return _compare(functools.partial(run, "auto"), functools.partial(run, "reference"), inputs)
+    def paged(case: Any, queries: int, head_dim: int, cache_dtype: Any) -> Kernel:
+        shape, table = PagedShape(64, *heads, head_dim), (sizes.slots, sizes.context // 64)
+        return Kernel(
+            choose_paged_kernel("auto", mesh, shape, table, dtype, cache_dtype).backend,
+            lambda: case(shape, queries, sizes.context, dtype, cache_dtype),
+            sizes.against,
+        )
 
-
-def check_packed_attention(dtype: Any) -> float:
-    # A prompt with two replies, and then a second sample.
-    ends = jnp.asarray(np.repeat([2300, 1800, 2300, 3000], [1100, 700, 500, 700]))[None]
-    inputs = _normal(dtype, *((1, 3000, heads, 128) for heads in (4, 2, 2)))
-    return _compare(
-        lambda *qkv: tree_attention(ends, choose_tree_kernel("auto", _mesh()))(*qkv),
-        functools.partial(reference_tree_attention, ends),
-        inputs,
+    yield "decode", paged(checks.decode_case, sizes.slots, 128, dtype)
+    yield "decode, float8", paged(checks.decode_case, sizes.slots, 128, jnp.float8_e4m3fn)
+    yield "decode, heads of 64", paged(checks.decode_case, sizes.slots, 64, dtype)
+    yield "prefill", paged(checks.prefill_case, sizes.tokens, 128, dtype)
+    yield "packed", packed(128)
+    yield "packed, heads of 64", packed(64)
+    experts = Kernel(
+        choose_experts_backend("auto", mesh, *sizes.experts[2:], dtype),
+        lambda: checks.experts_case(*sizes.experts, sizes.tokens, dtype),
+        "reference",
     )
+    yield "experts", experts
+    loss = choose_kernel("auto", mesh, model.hidden_size, dtype).backend
+    yield "loss", Kernel(loss, lambda: _loss_case(model, sizes.tokens, dtype), *["reference"] * 2)
 
 
-def check_paged_attention(dtype: Any) -> float:
-    errors, table = [], jnp.asarray(np.random.default_rng(0).permutation(256).reshape(4, 64))
-    kernel = choose_paged_kernel("auto", _mesh(), (32, 2, 128), (4, 64), dtype)
-    for tokens, queries in ((128, [70, 1, 33, 0]), (4, [1, 1, 1, 1])):
-        q, pages = _normal(dtype, (tokens, 8, 128), (256, 32, 4, 128))
-        where = jnp.array([2000, 900, 33, queries[-1]]), table, jnp.cumsum(jnp.array([0, *queries]))
-        actual = jax.jit(paged_attention, static_argnums=5)(q, pages, *where, kernel)
-        wide, used = (q.astype("f"), pages.astype("f")), jnp.array([np.count_nonzero(queries)])
-        with jax.default_matmul_precision("highest"):
-            expected = ref_ragged_paged_attention(*wide, *where, used, sm_scale=128**-0.5)
-        errors.append(_error(actual[: len(expected)], expected))
-    return float(np.max(errors))
+def _loss_case(model: ModelConfig, tokens: int, dtype: Any) -> checks.Case:
+    rng, shape = np.random.default_rng(0), (1, tokens)
+    vocab_size = model.vocab_size - 100  # as where a tokenizer has fewer tokens than the matrix
+    temperature, active = rng.uniform(0.6, 1.2, shape), rng.random(shape) < 0.9
 
+    def function(backend: str, values: Any, columns: Any) -> Any:
+        kernel = choose_kernel(backend, checks.one_device(), model.hidden_size, values[0].dtype)
+        targets, temperature, active = columns
 
-def check_experts(dtype: Any) -> float:
-    # Of twelve experts four are elsewhere, as on an expert axis, so some rows are in no group.
-    chosen = jnp.asarray(np.random.default_rng(0).random((1, 500, 12)).argsort()[..., :2])
-    x, gates, *weights = _normal(
-        dtype, (1, 500, 256), (1, 500, 2), (8, 256, 128), (8, 256, 128), (8, 128, 256)
-    )
-    return _compare(
-        lambda x, *rest: mix_experts(x, chosen, *rest, mesh=_mesh()),
-        lambda x, *rest: reference_experts(x, chosen, *rest),
-        [x, gates, *(w / 16 for w in weights)],
-    )
+        def logprobs(hidden: jax.Array, matrix: jax.Array) -> jax.Array:
+            inputs = hidden, matrix, targets, temperature, active
+            return jnp.stack(token_logprobs(*inputs, vocab_size, kernel), -1)
 
+        return checks.with_gradients(logprobs, values)
 
-CHECKS = {
-    "fused loss": check_loss,
-    "packed attention": check_packed_attention,
-    "paged attention": check_paged_attention,
-    "experts": check_experts,
-}
-
-
-def _mesh() -> Mesh:
-    return meshes.make_mesh({}, jax.local_devices()[:1])
-
-
-def _normal(dtype: Any, *shapes: tuple[int, ...]) -> list[jax.Array]:
-    rng = np.random.default_rng(1)
-    return [jnp.asarray(rng.standard_normal(shape, np.float32), dtype) for shape in shapes]
-
-
-def _compare(kernel: Callable[..., Any], reference: Callable[..., Any], inputs: Any) -> float:
-    def with_gradients(function: Callable[..., Any], inputs: Any) -> Any:
-        out, pull_back = jax.vjp(function, *inputs)
-        return out, pull_back(jax.random.normal(jax.random.key(0), out.shape).astype(out.dtype))
-
-    run = jax.jit(with_gradients, static_argnums=0)
-    actual = run(kernel, inputs)
-    with jax.default_matmul_precision("highest"):
-        return _error(actual, run(reference, [x.astype(jnp.float32) for x in inputs]))
-
-
-def _error(actual: Any, expected: Any) -> float:
-    pairs = zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True)
-    return float(np.max([jnp.abs(a - b).max() / jnp.abs(b).max() for a, b in pairs]))
+    width = model.hidden_size
+    hidden, matrix = checks.normal(dtype, (*shape, width), (model.vocab_size, width))
+    columns = rng.integers(vocab_size, size=shape), temperature, active
+    return checks.Case(function, (hidden, matrix * width**-0.5), columns)

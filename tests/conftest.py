@@ -70,6 +70,19 @@ def tpu_compiler():
 
 
 @pytest.fixture(scope="session")
+def gpu_compiler():
+    from marsjax.environment import has_cuda_plugin
+
+    if not has_cuda_plugin():
+        unavailable("the GPU compiler is not installed; it is in the cuda extra, on Linux")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hopper") and jax.__version_info__ < (0, 11, 2):
+        unavailable("the Hopper kernels need JAX 0.11.2 or later, and so Python 3.12")
+
+
+@pytest.fixture(scope="session")
 def sandbox():
     from marsjax import MarsjaxError
     from marsjax.tools.sandbox import PythonTool

@@ -6,13 +6,16 @@ from tests.support.commands import run_script
 
 
 @pytest.mark.slow
-@pytest.mark.extended
-def test_the_accelerator_benchmark_passes_on_a_cpu():
-    result = run_script("benchmarks/accelerator.py", timeout=600)
+def test_the_accelerator_benchmark_passes_on_a_cpu_with_no_other_package(tmp_path, monkeypatch):
+    for name in ("tantivy", "google_crc32c", "trafilatura", "pypdfium2", "latex2sympy2_extended"):
+        (tmp_path / f"{name}.py").write_text("raise ImportError")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    result = run_script("benchmarks/accelerator.py", timeout=900)
     assert result.returncode == 0, result.stdout + result.stderr[-3000:]
     figures = json.loads(result.stdout.splitlines()[-1])
-    assert len(figures["errors"]) == 4 and max(figures["errors"].values()) < 1e-4
-    assert figures["logprob_gap"] < 1e-4 and figures["decode_floor"] > 0
+    errors = [row["error"] for row in figures["kernels"].values()]
+    assert len(errors) == 8 and 0 < max(errors) < 1e-4
+    assert figures["update"]["logprob_gap"] < 1e-4 and figures["decode"]["floor"] > 0
 
 
 @pytest.mark.slow

@@ -39,7 +39,7 @@ def launch(
 ) -> Callable[..., Any]:
     """Returns the kernel as a function of arrays. The last axis of `grid` varies fastest.
 
-    With `interpret` it runs on a CPU, slowly, and prints any data race that it finds.
+    With `interpret` it runs on a CPU, slowly, and reports any data race that it finds.
     """
     kernel = plgpu.kernel(
         body,

@@ -31,7 +31,7 @@ class BlockLists(NamedTuple):
 
     blocks: Int[Array, "blocks blocks"]
     unmasked: Int[Array, "blocks"]
-    count: Int[Array, "blocks"]
+    seen: Int[Array, "blocks"]
 
 
 class Tables(NamedTuple):
@@ -144,7 +144,7 @@ def _forward_kernel(interpret: bool, *refs: Ref) -> None:
 
     plgpu.barrier_wait(loaded.at[warpgroup])
     empty = hopper.Softmax.empty(head_dim)
-    softmax = hopper.stream(lists.count[block], fetch, compute, empty, ring)
+    softmax = hopper.stream(lists.seen[block], fetch, compute, empty, ring)
     hopper.store(
         (softmax.output(), q_tile, out.at[queries, head]),
         (softmax.log_sum_exp(), sums.at[warpgroup], log_sum_exp.at[head, queries]),
@@ -183,7 +183,7 @@ def _queries_kernel(interpret: bool, *refs: Ref) -> None:
         return hopper.add_product(total, d_scores, k_tiles.at[stage], interpret)
 
     plgpu.barrier_wait(loaded.at[warpgroup])
-    steps = lists.count[block] * _HALVES
+    steps = lists.seen[block] * _HALVES
     total = hopper.stream(steps, fetch, compute, hopper.zeros(head_dim), ring)
     hopper.store((total * head_dim**-0.5, q_tile, d_q.at[queries, head]))
 
@@ -230,7 +230,7 @@ def _keys_and_values_kernel(interpret: bool, *refs: Ref) -> None:
         return hopper.add_product(totals[0], d_scores, q_tile, interpret), v_total
 
     plgpu.barrier_wait(loaded.at[warpgroup])
-    steps, nothing = lists.count[block] * _HALVES * group, hopper.zeros(head_dim)
+    steps, nothing = lists.seen[block] * _HALVES * group, hopper.zeros(head_dim)
     k_total, v_total = hopper.stream(steps, fetch, compute, (nothing, nothing), ring)
     hopper.store(
         (k_total * head_dim**-0.5, k_tile, d_k.at[keys, kv_head]),

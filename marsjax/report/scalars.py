@@ -8,7 +8,6 @@ import struct
 import time
 from typing import Any
 
-import google_crc32c
 import numpy as np
 from etils import epath
 
@@ -54,6 +53,8 @@ def _event(row: dict[str, Any], prefix: str) -> bytes:
 
 
 def _record(event: bytes) -> bytes:
+    import google_crc32c  # here, so that the accelerator benchmark runs without it
+
     timed = struct.pack("<Bd", 1 << 3 | 1, time.time()) + event
     record = b""
     for part in (struct.pack("<Q", len(timed)), timed):

@@ -166,7 +166,7 @@ def replica_costs(
 
     def read_weights(tokens: float) -> float:
         # A device's experts serve the whole expert axis.
-        share = share_of_weights_read(model, tokens * mesh_shape["expert"])
+        share = _share_of_weights_read(model, tokens * mesh_shape["expert"])
         return weight_bytes * share / chip.bandwidth
 
     return simulation.Costs(
@@ -178,7 +178,14 @@ def replica_costs(
     )
 
 
-def share_of_weights_read(model: ModelConfig, tokens: float) -> float:
+def weight_bytes_read(blueprint: Blueprint, tokens: int) -> float:
+    """Returns the bytes of weights that a device reads for this many tokens of its replica."""
+    setup = blueprint.sampler
+    share = _share_of_weights_read(setup.model, tokens * setup.mesh.shape["expert"])
+    return share * blueprint.resident.sampler_weights
+
+
+def _share_of_weights_read(model: ModelConfig, tokens: float) -> float:
     """Returns the share that a forward pass of this many tokens reads, if they route at random."""
     always, in_experts = _shares_of_weights(model)
     passed_over = 1 - model.experts_per_token / (model.experts or 1)

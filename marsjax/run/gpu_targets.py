@@ -9,6 +9,9 @@ from jax.experimental import topologies
 from marsjax import environment, hardware
 from marsjax.errors import MarsjaxError, first_line, require
 
+COMPILER_OPTIONS = {"xla_gpu_autotune_level": 0}
+"""Autotuning would run kernels."""
+
 _CARDS_ON_A_HOST = 8
 
 
@@ -57,7 +60,6 @@ def compile_only_gpus(topology: str) -> list[jax.Device]:
         environment.has_cuda_plugin(),
         "the GPU compiler is not installed; on Linux, install marsjax's cuda extra",
     )
-    environment.add_xla_flag("xla_gpu_autotune_level", "0")  # autotuning runs kernels
     on_each_host = min(count, _CARDS_ON_A_HOST)
     try:
         described = topologies.get_topology_desc(

@@ -140,7 +140,7 @@ class Module:
         return read + written
 
     def _fusion_bytes(self, fusion: Instruction) -> float:
-        """Returns its bytes, by working back from its result to the share of each input it needs."""
+        """Returns its bytes, working back from its result to the share needed of each input."""
         inner = self._computations[_called(fusion, "calls")[0]].values()
         *others, root = (each for each in inner if each.opcode != "get-tuple-element")
         needed = collections.defaultdict[str, float](float, {root.name: 1})
@@ -161,9 +161,9 @@ class Module:
 
 
 def _is_input(value: Instruction) -> bool:
-    return value.opcode == "parameter" or (
-        value.opcode == "bitcast" and _is_input(value.operands[0])
-    )
+    while value.opcode == "bitcast":
+        value = value.operands[0]
+    return value.opcode == "parameter"
 
 
 def _elements(type_text: str) -> list[str]:

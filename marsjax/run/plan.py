@@ -96,8 +96,11 @@ def _compile(blueprint: Blueprint, config: TrainConfig) -> dict[str, dict[str, A
     traced = trace_programs(blueprint, config.learner.mini_batches)
     on_gpu = meshes.platform(blueprint.learner.mesh) == "gpu"
     loads = traffic.typical_loads(blueprint, config.system) if on_gpu else {}
+    options = gpu_targets.COMPILER_OPTIONS if on_gpu else None
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as threads:
-        jobs = {name: threads.submit(program.lower().compile) for name, program in traced.items()}
+        jobs = {
+            name: threads.submit(each.lower().compile, options) for name, each in traced.items()
+        }
         bar = tqdm(jobs.items(), "compiling", leave=False, disable=None)
         return {name: _measure(name, job, blueprint, loads.get(name)) for name, job in bar}
 

@@ -90,7 +90,7 @@ def _decode_load(blueprint: Blueprint, system: System) -> Load:
     repeats["top_k"] = any(role.top_k for role in roles)
     repeats["top_p"] = any(role.top_p < 1 for role in roles)
     cache = len(distinct_pages) * shapes.page_size * blueprint.resident.cache_token
-    return Load(_weights_read(blueprint, slots) + cache, repeats, kernels)
+    return Load(estimates.weight_bytes_read(blueprint, slots) + cache, repeats, kernels)
 
 
 def _prefill_load(blueprint: Blueprint) -> Load:
@@ -104,14 +104,8 @@ def _prefill_load(blueprint: Blueprint) -> Load:
     lengths[0], starts[1:], table[0] = context, queries, np.arange(table.shape[1]) + 1
     repeats, kernels = _paged(blueprint, lengths, table, starts, tokens)
     output_matrix = setup.model.vocab_size * setup.model.hidden_size / setup.mesh.shape["tensor"]
-    weights = _weights_read(blueprint, tokens) - output_matrix * setup.dtype.itemsize
+    weights = estimates.weight_bytes_read(blueprint, tokens) - output_matrix * setup.dtype.itemsize
     return Load(weights + context * blueprint.resident.cache_token, repeats, kernels)
-
-
-def _weights_read(blueprint: Blueprint, tokens: int) -> float:
-    setup = blueprint.sampler
-    share = estimates.share_of_weights_read(setup.model, tokens * setup.mesh.shape["expert"])
-    return share * blueprint.resident.sampler_weights
 
 
 def _paged(

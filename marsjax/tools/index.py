@@ -1,4 +1,7 @@
-"""An on-disk BM25 index of a corpus, with Tantivy."""
+"""An on-disk BM25 index of a corpus, with Tantivy.
+
+Every command imports this module, so Tantivy is imported only where an index is used.
+"""
 
 import hashlib
 import json
@@ -11,7 +14,6 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-import tantivy
 from etils import epath
 from tqdm import tqdm
 
@@ -29,6 +31,8 @@ _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff]")
 
 class Index:
     def __init__(self, path: Path) -> None:
+        import tantivy
+
         try:
             self.manifest = json.loads((path / INDEX_MANIFEST).read_bytes())
             version = self.manifest.get("format_version")
@@ -43,6 +47,8 @@ class Index:
 
     def search(self, query: str, count: int) -> list[dict[str, Any]]:
         """The best passages for any of the query's words. Nothing in a query is syntax."""
+        import tantivy
+
         words = list(dict.fromkeys(_analyzer().analyze(_prepared(well_formed(query)))))
         terms = [
             (tantivy.Occur.Should, tantivy.Query.term_query(self._schema, "words", word, "freq"))
@@ -102,6 +108,8 @@ def report_problems(index: Index) -> None:
 
 
 def _write(corpus: Corpus, folder: Path) -> int:
+    import tantivy
+
     schema = tantivy.SchemaBuilder()
     schema.add_text_field("words", tokenizer_name="words", index_option="freq")
     schema.add_bytes_field("passage", stored=True)
@@ -121,8 +129,10 @@ def _write(corpus: Corpus, folder: Path) -> int:
     return count
 
 
-def _analyzer() -> tantivy.TextAnalyzer:
+def _analyzer() -> Any:
     """Part of the format: a query must be analysed as the passages were."""
+    import tantivy
+
     builder, filters = tantivy.TextAnalyzerBuilder(tantivy.Tokenizer.simple()), tantivy.Filter
     for step in (
         filters.remove_long(100),

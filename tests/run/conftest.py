@@ -1,7 +1,9 @@
+import functools
 import shutil
 
 import pytest
 
+from tests.support.recipes import recipe_flags
 from tests.support.runs import state_of, train
 
 
@@ -17,3 +19,8 @@ def halfway(unbroken, tmp_path):
     run_dir = shutil.copytree(unbroken[0], tmp_path / "run")
     shutil.rmtree(run_dir / "checkpoints/4")
     return run_dir
+
+
+@pytest.fixture
+def recipe(shared_data, tmp_path):
+    return functools.partial(recipe_flags, shared_data, tmp_path)

@@ -6,6 +6,7 @@ import pytest
 
 import marsjax
 from marsjax import cli
+from marsjax.models.layer_buffers import split
 from marsjax.models.lora import is_adapter
 from marsjax.models.source import open_model
 from tests.support.commands import read_rows
@@ -46,16 +47,15 @@ def test_the_merged_export_and_the_loaded_run_are_the_trained_policy(adapted, tm
     expected = plain_logits(learning.setup.model, learning.weights, tokens)
     assert_trees_close(plain_logits(tiny().config, merged, tokens), expected)
     with marsjax.load(run_dir) as system:
-        assert_trees_close(system._driver._sampler._device._weights, learning.weights, 0)
+        assert_trees_close(system._driver._sampler._device._weights, split(learning.weights), 0)
 
 
-@pytest.mark.extended
 def test_one_bfloat16_base_serves_sampler_learner_and_reference_on_any_mesh(tmp_path):
     flags = "--dtype=bfloat16", "--mesh=fsdp=2,tensor=2", "--steps=1"
     run = training(tmp_path, *LORA, *flags, devices=4)
     run.run()
     learning, sampling = run.engine.learning, run.engine.sampling
-    for name, weight in learning.weights.items():
+    for name, weight in learning.weights_for_sampling().items():
         assert (sampling._weights[name] is weight) != is_adapter(name)
         assert (name in learning._reference) == is_adapter(name)
     assert learning.weights["layers.mlp.up.weight"].dtype == jax.numpy.bfloat16

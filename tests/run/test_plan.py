@@ -1,5 +1,6 @@
 """Each recipe's own programs, compiled for TPUs, and lowered for them and CUDA. Nothing is run."""
 
+import base64
 import inspect
 import json
 import re
@@ -12,44 +13,14 @@ from marsjax import MarsjaxError
 from marsjax.models.decoder import weight_shapes
 from marsjax.models.source import open_outline
 from marsjax.run import estimates
-from marsjax.run.blueprint import Blueprint
 from marsjax.run.compiled import trace_programs
-from marsjax.run.config import TrainConfig
 from marsjax.run.tpu_targets import parse_topology
-from marsjax.run.train import train_flags
 from tests.support.commands import needs_tpu_compiler, run_script
-
-MODELS = {
-    "marsrl_30b": ("Qwen3-30B-A3B-Thinking-2507", {}),
-    "mars_8b": ("Qwen3-8B", {}),
-    "mars_8b_lora": ("Qwen3-8B", {}),
-    "marsrl_4b": (
-        "Qwen3-8B",
-        {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True},
-    ),
-    "gpu": ("Qwen3-0.6B", {"hidden_size": 2048, "intermediate_size": 6144}),
-    "quickstart": (
-        "Qwen3-0.6B",  # with SmolLM2-135M's shape
-        {"model_type": "llama", "hidden_size": 576, "intermediate_size": 1536, "head_dim": 64}
-        | {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152},
-    ),
-}
-
-
-@pytest.fixture
-def recipe(shared_data, tmp_path):
-    def flags(name, **changes):
-        base, settings = MODELS[name]
-        raw = json.loads((shared_data / f"models/{base}.config.json").read_text())
-        (path := tmp_path / "config.json").write_text(json.dumps(raw | settings | changes))
-        return [f"--flagfile={name}", f"--model={path}"]
-
-    return flags
+from tests.support.recipes import plan_of
 
 
 def blueprint_of(flags, devices):
-    config = TrainConfig(**train_flags(flags).build())
-    return Blueprint.of(config, open_outline(config.run.model), jax.devices()[:devices])
+    return plan_of(flags, jax.devices()[:devices])[1]
 
 
 def assert_tpu_kernels(name, gradient, decode):
@@ -138,6 +109,32 @@ def test_every_program_lowers_for_tpu(name, recipe, as_if_on_v6e):
     assert "logprobs_forward" in kernels["score"]
 
 
+def test_an_8_bit_cache_lowers_for_tpu(recipe, as_if_on_v6e):
+    blueprint = blueprint_of([*recipe("gpu", num_hidden_layers=1), "--kv_cache_dtype=float8"], 1)
+    decode = trace_programs(blueprint, 1)["decode"].lower(lowering_platforms=("tpu",)).as_text()
+    assert "ragged_paged_attention" in decode and "f8E4M3FN" in decode
+
+
+def test_each_of_splashs_kernels_has_an_axis_for_a_chips_two_cores(recipe, as_if_on_v6e):
+    blueprint = blueprint_of(recipe("marsrl_4b", num_hidden_layers=1), 4)
+    text = trace_programs(blueprint, 1)["gradient"].lower(lowering_platforms=("tpu",)).as_text()
+    calls = [line for line in text.splitlines() if "splash_mha" in line and "custom_call" in line]
+    bodies = [base64.b64decode(re.search(r"body\\22: ?\\22([^\\]+)", call)[1]) for call in calls]
+    assert len(bodies) >= 3 and all(b"dimension_semantics<parallel>" in body for body in bodies)
+
+
+def test_an_8_bit_cache_doubles_the_room_and_turns_importance_weights_on(recipe, monkeypatch):
+    monkeypatch.setattr("marsjax.mesh.platform", lambda mesh: "gpu")
+    monkeypatch.setattr("marsjax.run.memory.device_memory", lambda devices: 70e9)
+    wide, narrow, unweighted = (
+        blueprint_of([*recipe("gpu"), *flags.split()], 1)
+        for flags in ("", "--kv_cache_dtype=float8", "--importance_cap=0 --kv_cache_dtype=float8")
+    )
+    assert narrow.sampler.shapes.pages == pytest.approx(2 * wide.sampler.shapes.pages, abs=2)
+    caps = [each.learner.objective.importance_cap for each in (wide, narrow, unweighted)]
+    assert caps == [0, 2, 0]
+
+
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -187,6 +184,6 @@ def test_the_lora_recipes_memory_on_an_80_gb_card(recipe, monkeypatch):
     held, shapes = blueprint.resident, blueprint.sampler.shapes
     gib = [round(size / 2**30, 1) for size in (held.frozen, held.state, held.gradient)]
     assert gib == [15.3, 1.0, 0.3] and held.cache_token == 144 * 2**10
-    assert shapes.pages // shapes.pages_per_sequence == 11
+    assert shapes.pages // shapes.pages_per_sequence == 12
     with pytest.raises(MarsjaxError, match="--lora_rank"):
         blueprint_of([*recipe("mars_8b_lora"), "--lora_rank=0"], 1)

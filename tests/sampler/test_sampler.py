@@ -15,7 +15,7 @@ from marsjax.records import Request
 from marsjax.sampler.commands import decode_command
 from marsjax.sampler.config import SamplerConfig, plan_shapes
 from marsjax.sampler.device import SamplerDevice
-from marsjax.sampler.programs import Setup, decode
+from marsjax.sampler.programs import Setup, decode, to_cache_dtype
 from marsjax.sampler.sampler import Sampler
 from marsjax.sampler.scheduler import Plan
 from tests.support.models import EIGHT, lively, mesh_of, plain_logprobs, tiny
@@ -183,6 +183,34 @@ def test_weights_that_already_suit_the_sampler_are_shared():
         (_, device), weights = start(**shape), lively(mesh_of(**shape))
         device.load(weights)
         assert (device._weights["embedding"] is weights["embedding"]) == shared
+
+
+def test_decoding_takes_no_layer_out_of_a_stack():
+    _, device = start()
+    command = put_batch(decode_command([Plan([], [], [])], device.setup.shapes), mesh_of())
+    text = decode.lower(device.setup, device._weights, device._cache, command).compile().as_text()
+    made = re.findall(r"= f32\[(?:1,)?(?:64,32|32,64)\]\S* ([\w-]+)\(", text)  # as an MLP's matrix
+    assert "parameter" in made and not {"dynamic-slice", "slice", "copy"} & set(made)
+
+
+def test_padding_writes_nothing_to_the_cache():
+    sampler, device = start()
+    finish(sampler, MIXED[3:])
+    assert all(pool[:, 1:].any() and not pool[:, 0].any() for pool in device._cache)
+
+
+def test_an_8_bit_cache_gives_logprobs_near_those_of_a_plain_forward_pass():
+    sampler, device = start(dataclasses.replace(ROOMY, kv_cache_dtype="float8"))
+    asked, gaps = request(0, 30), []
+    for reply in finish(sampler, [asked])[asked.key]:
+        exact = plain_logprobs(lively(mesh_of()), [*asked.prompt, *reply.tokens])[-20:]
+        gaps.append(np.abs(exact - np.array(reply.logprobs)).mean())
+    assert device._cache[0].dtype.itemsize == 1 and 1e-4 < np.mean(gaps) < 0.1
+
+
+def test_keys_beyond_8_bits_saturate():
+    stored = to_cache_dtype(jnp.array([-1e4, 1.0, 500.0]), jnp.float8_e4m3fn)
+    assert stored.astype(jnp.float32).tolist() == [-448, 1, 448]
 
 
 def test_a_short_request_joins_and_leaves_while_a_long_one_decodes():
