@@ -105,7 +105,10 @@ def _prefill_load(blueprint: Blueprint) -> Load:
     repeats, kernels = _paged(blueprint, lengths, table, starts, tokens)
     output_matrix = setup.model.vocab_size * setup.model.hidden_size / setup.mesh.shape["tensor"]
     weights = estimates.weight_bytes_read(blueprint, tokens) - output_matrix * setup.dtype.itemsize
-    return Load(weights + context * blueprint.resident.cache_token, repeats, kernels)
+    # Prefill gives no logits, so of the last layer it needs only the new keys and values.
+    share, token_bytes = 1 - 1 / setup.model.layers, blueprint.resident.cache_token
+    least = share * (weights + (context - queries) * token_bytes) + queries * token_bytes
+    return Load(least, repeats, kernels)
 
 
 def _paged(

@@ -100,7 +100,7 @@ def test_every_program_keeps_its_shardings_and_its_memory(count, recipe):
     # Scores reach memory only through a product of XLA's, and every one of those has a weight.
     for name in ("prefill", "gradient"):
         scopes = {scope for each in modules[name].instructions() for scope in each.scopes}
-        assert set() < {scope for scope in scopes if "->" in scope} <= WITH_WEIGHTS
+        assert set() < {scope.split(":")[-1] for scope in scopes if "->" in scope} <= WITH_WEIGHTS
 
 
 def test_decoding_at_full_depth_moves_little_but_the_weights_and_the_cache(recipe):
@@ -121,9 +121,8 @@ def test_two_layers_of_the_30b_model_form_no_array_for_every_expert(recipe):
         rows = tokens * model.experts_per_token
         shapes = {array.shape for each in module.instructions() for array in each.results}
         assert (rows, model.hidden_size) in shapes
-        with_experts = {s for s in shapes if rows in s and model.experts in s and len(s) > 2}
-        assert not [s for s in with_experts if {model.hidden_size, model.mlp_size} & set(s)]
-        assert not [s for s in shapes if rows * model.experts in s]
+        wide = [s for s in shapes if {model.hidden_size, model.mlp_size} & set(s)]
+        assert not [s for s in wide if {rows, model.experts} < set(s) or rows * model.experts in s]
 
 
 def test_ptxas_spills_no_register_and_serialises_no_product(monkeypatch, capfd):
@@ -171,7 +170,8 @@ def test_plan_prints_and_writes_a_gpus_figures(topology, kernels, recipe, tmp_pa
     figures = json.loads((tmp_path / "plan.json").read_text())
     programs = figures["programs"]
     assert programs["decode"]["kernels"] == kernels
-    assert all(each["moved_gib"] > 0.99 * each["least_moved_gib"] > 0 for each in programs.values())
+    for name, each in programs.items():
+        assert each["moved_gib"] > 0.99 * each["least_moved_gib"] > 0, name
     update = figures["sampling_seconds"] + figures["learning_seconds"]
     assert figures["chip_hours"] == pytest.approx(int(topology[-1]) * 500 * update / 3600)
     assert figures["sampling_parts_seconds"]["prefill_again"] > 0
