@@ -17,7 +17,7 @@ _COMMANDS = {
     "report": "write a run's curves and rollouts as one HTML page",
     "export": "write a checkpoint as a Hugging Face folder",
     "index": "build a search index of a corpus",
-    "plan": "check that a run fits a TPU slice, without one",
+    "plan": "check that a run fits TPUs or GPUs, without any",
 }
 
 
