@@ -84,6 +84,8 @@ def _folder(flags: Flags, config: EvaluateConfig, policy: Policy) -> Transcripts
         "the chat template": policy.template_digest,
         "the system's code": digest(own_code(config.system)),
     }
+    if config.sampler.kv_cache_dtype != "auto":
+        identity["--kv_cache_dtype"] = config.sampler.kv_cache_dtype
     default = f"runs/evaluation-{digest(identity, 4)}"
     if policy.run:
         default = f"{policy.run.path}/evaluations/step_{policy.step}-{digest(identity, 4)}"

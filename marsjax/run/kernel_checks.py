@@ -1,11 +1,14 @@
 """Checks on the card, as a run starts, each Hopper kernel that "auto" chose.
 
 One that fails to compile or disagrees with XLA is replaced by XLA, with a warning. A back end
-that a flag names is neither checked nor replaced.
+that a flag names is neither checked nor replaced. All hosts check together, and decide as one.
 """
 
 import dataclasses
 from collections.abc import Callable
+
+import numpy as np
+from jax.experimental import multihost_utils
 
 from marsjax.errors import first_line
 from marsjax.kernels import checks
@@ -61,17 +64,22 @@ def checked_sampler(setup: Setup, config: SystemConfig) -> Setup:
 def _fails(flag: str, asked: str, chosen: str, cases: Callable[[], list[checks.Case]]) -> bool:
     if asked != "auto" or chosen != "hopper":
         return False
-    try:
-        errors = [case.error(chosen, against="xla") for case in cases()]
-    except Exception as error:  # Pallas, Mosaic, ptxas and XLA raise errors with no common base
-        problem = f"failed ({first_line(error)})"
-    else:
-        wrong = [error for error in errors if not error <= checks.TOLERANCE["bfloat16"]]
-        if not wrong:
-            return False
-        problem = f"differs from XLA by {wrong[0]:.2g} of its result"
+    problem = _problem(chosen, cases)
+    # Hosts that chose differently would run different programs in one collective.
+    if not multihost_utils.process_allgather(np.array(bool(problem))).any():
+        return False
     display.warn(
-        f"the Hopper kernel of --{flag}=auto {problem}, so this run uses XLA, which is slower; "
-        f"--{flag}=xla skips this check"
+        f"the Hopper kernel of --{flag}=auto {problem or 'failed on another host'}, so this run "
+        f"uses XLA, which is slower; --{flag}=xla skips this check"
     )
     return True
+
+
+def _problem(backend: str, cases: Callable[[], list[checks.Case]]) -> str | None:
+    """Returns what is wrong with the back end on this host, if anything is."""
+    try:
+        errors = [case.error(backend, against="xla") for case in cases()]
+    except Exception as error:  # Pallas, Mosaic, ptxas and XLA raise errors with no common base
+        return f"failed ({first_line(error)})"
+    wrong = [error for error in errors if not error <= checks.TOLERANCE["bfloat16"]]
+    return f"differs from XLA by {wrong[0]:.2g} of its result" if wrong else None

@@ -90,6 +90,7 @@ class Policy:
         self.source = f"step {self.step} of {source.run_dir}" if self.run else source.model
         tune_compiler(jax.devices())
         setup = sampler_alone(config, self._model, lora, jax.devices())
+        hosts.start()  # so that a fault on process 0 reaches the others before they check kernels
         self._device = SamplerDevice(checked_sampler(setup, config))
         self.slots = self._device.setup.shapes.slots
         self.digest = digest([self._model.digest, self._checksums], 8)

@@ -71,7 +71,7 @@ def main(arguments: Sequence[str]) -> None:
 def _follow(config: TrainConfig, settings: dict[str, str], hosts: Hosts) -> None:
     model = open_model(config.run.model)
     tune_compiler(jax.devices())
-    blueprint = checked_blueprint(Blueprint.of(config, model, jax.devices()), config)
+    blueprint = Blueprint.of(config, model, jax.devices())
     folder, theirs = hosts.start()
     ours = _agreement(settings, model, blueprint)
     differing = sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name))
@@ -80,6 +80,7 @@ def _follow(config: TrainConfig, settings: dict[str, str], hosts: Hosts) -> None
         (epath.Path(folder) / "claim.json").exists(),
         f"this host cannot see {folder}; on many hosts --run_dir must be a bucket or a shared disk",
     )
+    blueprint = checked_blueprint(blueprint, config)
     engine = Engine(config, model, blueprint, epath.Path(folder), hosts)
     with stop_requests(hosts.request_stop):
         hosts.follow(between=lambda: engine.checkpoints.busy)  # which raises a failed write
@@ -108,6 +109,11 @@ class Training:
         self._pipeline_config = config.pipeline.for_replicas(blueprint.sampler.shapes.replicas)
         for doubt in task_sets.doubts(self._order, self._held_out, config.system.grader):
             display.warn(doubt)
+        if config.sampler.kv_cache_dtype == "float8" and not config.objective.importance_cap:
+            display.warn(
+                "an 8-bit cache samples from a slightly different policy, and --importance_cap=0 "
+                "leaves the gradient uncorrected for that; try --importance_cap=2"
+            )
         identity = {
             "system": run.system.rpartition(":")[2],
             "model": model.digest,
@@ -120,11 +126,11 @@ class Training:
                 self._flags["run_dir"], identity, config.checkpoints.keep_weights
             )
             stack.callback(self.folder.close)
+            agreement = _agreement(_settings(flags), model, blueprint)
+            self._hosts.start((str(self.folder.path), agreement))
             tune_compiler(devices)
             blueprint = checked_blueprint(blueprint, config)
             display.say(f"{self.folder.path}: {blueprint.describe()}")
-            agreement = _agreement(_settings(flags), model, blueprint)
-            self._hosts.start((str(self.folder.path), agreement))
             self.engine = Engine(config, model, blueprint, self.folder.path, self._hosts)
             if self._hosts.count == 1:  # after a fault, a write on many hosts may never end
                 stack.callback(self.engine.checkpoints.close)

@@ -5,7 +5,7 @@ So prefill needs no logits, and the replies to one prompt differ in nothing unti
 
 Replicas decode in lockstep, so a step lasts as long as the busiest one's reads of its KV cache.
 Groups are therefore placed by tokens. Nobody knows how long a reply will be, so loads still drift
-apart, and a replica that is well above the mean lets its youngest sequences sit a chunk out.
+apart, and a replica that is well above the mean pauses its youngest sequences until it is not.
 """
 
 import bisect

@@ -98,7 +98,11 @@ def test_an_interrupted_evaluation_goes_on_and_plays_nothing_twice(
     printed = capsys.readouterr().out
     assert "33 of 42 samples are left" in printed and ": 0 of 42" in printed
     assert transcripts(tmp_path / "broken") == transcripts(tmp_path / "whole")
-    for flag, cause in (("--step=2", "the weights"), ("--eval_top_p=0.5", "--eval_top_p")):
+    for flag, cause in (
+        ("--step=2", "the weights"),
+        ("--eval_top_p=0.5", "--eval_top_p"),
+        ("--kv_cache_dtype=float8", "--kv_cache_dtype"),
+    ):
         assert evaluate("whole", flag) == 1
         assert f"differs in {cause};" in capsys.readouterr().err
 

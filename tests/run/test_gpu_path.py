@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import multihost_utils
 from jaxlib import xla_client
 
 from marsjax import MarsjaxError, environment
@@ -22,8 +23,10 @@ from marsjax.run.kernel_checks import checked_blueprint
 from marsjax.run.train import Training, train_flags
 from tests.support.commands import ROOT, read_rows
 from tests.support.recipes import plan_of
+from tests.support.runs import training
 
 ROLES = "solver", "verifier", "corrector"
+TOLERANCE = checks.TOLERANCE["bfloat16"]
 
 
 @pytest.fixture
@@ -139,7 +142,25 @@ def test_one_wrong_token_fails_the_check():
         return values[0].at[0, 7].multiply(0.5 if backend == "wrong" else 1)
 
     case = checks.Case(function, checks.normal(jnp.float32, (1, 2000, 4, 64)), ())
-    assert case.error("right", "xla") == 0 and case.error("wrong", "xla") > 0.2
+    assert case.error("right", "xla") == 0 and case.error("wrong", "xla") > 2 * TOLERANCE
+
+
+def test_bfloat16s_rounding_passes_the_check_at_a_real_models_size():
+    case = checks.packed_attention_case(32, 8, 128, 2000, jnp.bfloat16)
+    assert case.error("xla", against="xla") < TOLERANCE / 2
+
+
+def test_a_kernel_that_fails_on_another_host_is_replaced_here_too(small_model, monkeypatch, capsys):
+    monkeypatch.setattr(checks.Case, "error", lambda *_, **__: 0.004)
+    monkeypatch.setattr(multihost_utils, "process_allgather", lambda ours: np.array([ours, True]))
+    assert backends_of(checked_blueprint(*with_hopper_chosen([small_model]))) == {"xla"}
+    assert "failed on another host" in capsys.readouterr().err
+
+
+def test_an_8_bit_cache_with_no_importance_weights_is_warned_of(tmp_path, capsys):
+    for flags, warned in (([], False), (["--importance_cap=0"], True)):
+        training(tmp_path, "--kv_cache_dtype=float8", *flags).close()
+        assert ("leaves the gradient uncorrected" in capsys.readouterr().err) == warned
 
 
 @pytest.mark.parametrize("name", ["h100", "h100:0", "h100:12", "a100-8", "h100:1x8"])
