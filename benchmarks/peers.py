@@ -43,7 +43,7 @@ REQUIREMENTS = {
 SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
     "marsjax": {
         "short": {"remat": False, "row_lengths": 864},
-        "long": {"remat": False, "row_lengths": 504, "cache_tokens": 2560},
+        "long": {"remat": False, "row_lengths": 1008, "cache_tokens": 2560},
     },
     "trl": {"short": {"micro_batch": 16}, "long": {"micro_batch": 2}},
     "tunix": {  # its vanilla_v2 rollout takes only Gemma 4

@@ -160,6 +160,10 @@ def decode(
             command.top_p,
             command.top_k,
         )
+        # Whole again, or the compiler gathers the embedding to look up each device's share.
+        tokens, logprobs = jax.lax.with_sharding_constraint(
+            (tokens, logprobs), NamedSharding(setup.mesh, _BY_REPLICA)
+        )
         routes = None
         if routing is not None and setup.records_routes:
             routes = routing.routes.reshape(replicas, -1, slots).swapaxes(1, 2)

@@ -9,6 +9,7 @@ import pytest
 
 import marsjax
 from marsjax import cli
+from marsjax.models.layer_buffers import split
 from marsjax.run.evaluate import EvaluateConfig
 from marsjax.run.hosts import Hosts
 from marsjax.run.imports import own_code
@@ -143,7 +144,7 @@ def test_the_checkpoints_own_weights_play_and_damaged_ones_do_not(unbroken, tmp_
         (found := Policy(config, Hosts())).load_weights()
         return found
 
-    assert_trees_close(policy(unbroken[0])._device._weights, unbroken[1].weights, 0)
+    assert_trees_close(policy(unbroken[0])._device._weights, split(unbroken[1].weights), 0)
     run_dir = shutil.copytree(unbroken[0], tmp_path / "run")
     for path in run_dir.glob("checkpoints/4/state/*/d/*"):
         path.write_bytes(bytes(path.stat().st_size))
