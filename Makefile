@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # A third worker fills the time in which others wait for a deadline.
 PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 
-.PHONY: quickstart quickstart-research smoke test test-quick test-without-torch lint
+.PHONY: quickstart quickstart-research smoke test test-quick test-accelerators test-without-torch lint
 
 quickstart quickstart-research smoke: $(VENV)/.installed
 	$(BIN)/python launch/train.py --flagfile=configs/$(subst -,_,$@).flags $(FLAGS)
@@ -21,8 +21,12 @@ test: $(VENV)/.installed-dev
 test-quick: $(VENV)/.installed-dev
 	$(PYTEST) -m "not slow"
 
+# The Hopper kernels, and the GPU and TPU compilers' output. It needs Linux and Python 3.12 or later.
+test-accelerators: $(VENV)/.installed-compilers
+	$(PYTEST) --dist load -m "hopper or tpu_compiler" $(FLAGS)
+
 # The quick tests and the TPU compiler's, for a second Python without a second torch.
-test-without-torch: $(VENV)/.installed-without-torch
+test-without-torch: $(VENV)/.installed-compilers
 	$(PYTEST) -m "(not slow or tpu_compiler) and not (torch or browser)" $(FLAGS)
 
 lint: $(VENV)/.installed-dev
@@ -44,7 +48,7 @@ $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(TRY_TPU_COMPILER)
 	@touch $@ $(VENV)/.installed
 
-$(VENV)/.installed-without-torch: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable . pytest pytest-xdist
+$(VENV)/.installed-compilers: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[cuda]" pytest pytest-xdist
 	$(TRY_TPU_COMPILER)
 	@touch $@ $(VENV)/.installed

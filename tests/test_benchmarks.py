@@ -19,7 +19,6 @@ def test_the_accelerator_benchmark_passes_on_a_cpu_with_no_other_package(tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_segments_halve_the_decode_steps_of_a_trained_token():
     result = run_script("benchmarks/pipeline.py", "--updates=4")
     assert result.returncode == 0, result.stderr[-3000:]

@@ -74,7 +74,6 @@ def test_an_example_is_short_and_uses_only_the_public_interface(name):
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_the_debate_trains_and_is_evaluated_from_its_file(tmp_path, monkeypatch, capsys):
     first = jax.devices()[:1]
     monkeypatch.setattr(jax, "devices", lambda: first)

@@ -8,7 +8,7 @@ import pytest
 from marsjax.kernels import checks
 from marsjax.kernels.paged_attention import PagedShape
 
-pytestmark = pytest.mark.hopper
+pytestmark = [pytest.mark.hopper, pytest.mark.slow]
 BFLOAT16, FLOAT8 = jnp.bfloat16, jnp.float8_e4m3fn
 
 

@@ -23,7 +23,7 @@ EVERYTHING = Objective(
     mastered_probability=0.002,
     mastered_entropy=5.0,
 )
-ALONE = pytest.mark.slow, pytest.mark.extended
+ALONE = pytest.mark.slow
 fused = pytest.mark.parametrize("backend", ["xla", "interpret"])
 
 

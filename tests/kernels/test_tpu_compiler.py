@@ -16,9 +16,7 @@ def compile_loss(*flags):
 
 
 @needs_tpu_compiler
-@pytest.mark.parametrize(
-    "cores", [{"v4": 2, "v5e": 1}, pytest.param({"v5p": 2, "v6e": 1}, marks=pytest.mark.extended)]
-)
+@pytest.mark.parametrize("cores", [{"v4": 2, "v5e": 1}, {"v5p": 2, "v6e": 1}])
 def test_full_size_on_every_generation(cores):
     results = compile_loss("--chips", *cores)
     assert {chip: row["cores"] for chip, row in results.items()} == cores
@@ -28,7 +26,6 @@ def test_full_size_on_every_generation(cores):
         assert row["products"] == 4
 
 
-@pytest.mark.extended
 @needs_tpu_compiler
 def test_ragged_float32_and_sharded():
     flags = "--tokens=300", "--hidden=576", "--vocab=49154", "--dtype=float32", "--sharded"

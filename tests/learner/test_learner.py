@@ -191,7 +191,7 @@ def test_schedules(schedule, expected):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "shape",
-    [{}, pytest.param({"fsdp": 2, "tensor": 2}, marks=pytest.mark.extended)],
+    [{}, {"fsdp": 2, "tensor": 2}],
     ids=["one", "four"],
 )
 def test_an_update_through_splash_in_interpret_mode(shape):

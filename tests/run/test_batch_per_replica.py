@@ -17,7 +17,6 @@ def test_open_tasks_and_an_updates_groups_grow_with_the_replicas(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_a_run_on_two_replicas_resumes_bit_for_bit(tmp_path):
     flags = "--groups_per_update=2", "--max_open_tasks=3", "--batch_per_replica", "--eval_data="
     flags += ("--cache_tokens=600",)  # small enough that the busier replica pauses sequences

@@ -19,7 +19,12 @@ from marsjax.sampler.programs import abstract_cache
 from tests.support.commands import run_script
 from tests.support.recipes import plan_of
 
-pytestmark = [pytest.mark.hopper, pytest.mark.gpu_compiler, pytest.mark.usefixtures("gpu_compiler")]
+pytestmark = [
+    pytest.mark.hopper,
+    pytest.mark.gpu_compiler,
+    pytest.mark.slow,
+    pytest.mark.usefixtures("gpu_compiler"),
+]
 
 WITH_WEIGHTS = {"rli,oi->rlo", "rlo,oi->rli", "rlo,rli->oi", "rli,rlo->io"}
 

@@ -38,6 +38,7 @@ def small_model(tmp_path):
     return f"--model={folder}"
 
 
+@pytest.mark.slow
 @pytest.mark.hopper
 def test_the_gpu_recipe_trains_through_the_interpreted_kernels(
     small_model, shared_data, tmp_path, monkeypatch, capfd

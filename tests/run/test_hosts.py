@@ -49,7 +49,7 @@ def log(folder, index):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("system", ["svc", pytest.param("research", marks=pytest.mark.extended)])
+@pytest.mark.parametrize("system", ["svc", "research"])
 def test_two_processes_match_one(system, tmp_path, monkeypatch):
     monkeypatch.setattr("marsjax.systems.research_prompts.read_move", tiny_research.read_move)
     flags = [*SYSTEMS[system], STEADY]
@@ -103,8 +103,8 @@ def test_sigterm_to_either_host_saves_and_ends_both_and_one_host_goes_on(tmp_pat
     [
         ("killed", 0),
         ("stalled", 1),
-        pytest.param("killed", 1, marks=pytest.mark.extended),
-        pytest.param("stalled", 0, marks=pytest.mark.extended),
+        ("killed", 1),
+        ("stalled", 0),
     ],
 )
 def test_losing_either_host_ends_the_other_with_an_error(fate, victim, tmp_path):
@@ -148,7 +148,6 @@ def test_bad_host_flags(settings, cause):
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_two_hosts_evaluate_a_checkpoint(unbroken, tmp_path):
     shutil.copytree(unbroken[0], tmp_path / "run")
     flags = "evaluate", "--samples=4", "--mesh=fsdp=2,tensor=2"

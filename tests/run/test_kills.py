@@ -75,7 +75,7 @@ def test_a_killed_run_ends_as_an_unbroken_one_bit_for_bit(system, kills, tmp_pat
     np.testing.assert_equal(*(jax.device_get(ocp.PyTreeCheckpointer().restore(s)) for s in states))
 
 
-@pytest.mark.parametrize("system", ["svc", pytest.param("research", marks=pytest.mark.extended)])
+@pytest.mark.parametrize("system", ["svc", "research"])
 def test_kills_between_saves_in_the_middle_of_decoding_lose_no_group(system, kills, tmp_path):
     flags = [*SYSTEMS[system], f"--steps={STEPS_A_KILL * (kills + 2)}", "--eval_data="]
     often = "--nodeterministic", "--checkpoint_minutes=0.0002", "--run_dir=run"

@@ -37,9 +37,9 @@ def assert_tpu_kernels(name, gradient, decode):
     [
         ("marsrl_30b", "v5p:4x4x4"),
         ("mars_8b", "v6e:4x8"),
-        pytest.param("marsrl_4b", "v4-32", marks=pytest.mark.extended),
-        pytest.param("marsrl_4b", "v6e-16", marks=pytest.mark.extended),
-        pytest.param("quickstart", "v5e:2x2", marks=pytest.mark.extended),
+        ("marsrl_4b", "v4-32"),
+        ("marsrl_4b", "v6e-16"),
+        ("quickstart", "v5e:2x2"),
     ],
 )
 def test_two_layers_of_each_recipe_compile(name, topology, recipe, tmp_path, monkeypatch):

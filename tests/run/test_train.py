@@ -94,7 +94,6 @@ def test_evaluating_does_not_change_what_is_learnt(unbroken, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_a_checkpoint_goes_on_over_eight_devices_as_it_would_on_one(unbroken, halfway):
     # With room for every reply on either mesh, both are scheduled alike.
     again = shutil.copytree(halfway, halfway.with_name("again"))
@@ -117,13 +116,8 @@ def test_new_batches_and_weights_compile_nothing(unbroken, tmp_path):
     "flags",
     [
         ["--synchronous", "--shared_reward", "--picking=balanced", "--nodeterministic"],
-        pytest.param(
-            ["--loss_backend=interpret", "--segment_tokens=0"], marks=pytest.mark.extended
-        ),
-        pytest.param(
-            ["--dtype=bfloat16", "--kl_weight=0.1", "--mini_batches=2", "--importance_cap=2"],
-            marks=pytest.mark.extended,
-        ),
+        ["--loss_backend=interpret", "--segment_tokens=0"],
+        ["--dtype=bfloat16", "--kl_weight=0.1", "--mini_batches=2", "--importance_cap=2"],
     ],
 )
 def test_other_settings_train(flags, tmp_path):
@@ -183,7 +177,6 @@ def test_bad_input_gets_one_line_before_any_compilation(flag, cause, tmp_path, c
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_the_launch_script_finds_its_own_folder_again(unbroken, tmp_path):
     for steps in (2, 4):
         result = run_script("launch/train.py", "--flagfile=smoke", f"--steps={steps}", cwd=tmp_path)
@@ -196,7 +189,6 @@ def test_the_launch_script_finds_its_own_folder_again(unbroken, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_the_quickstart_takes_an_update_on_gsm8k(smollm, shared_data, tmp_path):
     short = "--steps=1", "--groups_per_update=1", "--max_open_tasks=1", "--eval_data=", "--slots=8"
     data = f"--train_data={shared_data}/math/gsm8k_train.jsonl"
