@@ -29,6 +29,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.kernel_checks import KernelSizes, best_seconds, kernels
+from marsjax.agents.turns import Role
+from marsjax.commands.config import TrainConfig, training_flags
+from marsjax.engine.compilation import tune_compiler
+from marsjax.engine.kernel_checks import checked_blueprint
+from marsjax.engine.spec import Blueprint
 from marsjax.errors import MarsjaxError, first_line, require
 from marsjax.hardware import CHIPS, Chip
 from marsjax.kernels.checks import TOLERANCE
@@ -37,13 +42,8 @@ from marsjax.learner.learner import Learner
 from marsjax.models.config import parse_config
 from marsjax.models.decoder import Weights
 from marsjax.models.source import Outline
+from marsjax.planning import estimates
 from marsjax.records import Reply, Request, Sample
-from marsjax.rollout.turns import Role
-from marsjax.run import estimates
-from marsjax.run.blueprint import Blueprint
-from marsjax.run.compilation import tune_compiler
-from marsjax.run.config import TrainConfig, training_flags
-from marsjax.run.kernel_checks import checked_blueprint
 from marsjax.sampler.device import SamplerDevice
 from marsjax.sampler.sampler import Sampler
 

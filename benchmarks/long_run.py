@@ -22,7 +22,7 @@ environment.prepare()
 
 import jax
 
-from marsjax.run.train import Training, train_flags
+from marsjax.commands.train import Training, train_flags
 
 
 def resident_mib() -> float:

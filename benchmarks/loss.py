@@ -34,7 +34,7 @@ from jax.sharding import PartitionSpec as P
 from marsjax import mesh as meshes
 from marsjax.grpo import Objective, Targets, grpo_loss
 from marsjax.kernels.logprobs import LossKernel, choose_kernel, token_logprobs
-from marsjax.run.tpu_targets import compile_only_tpus
+from marsjax.planning.tpu_targets import compile_only_tpus
 
 TOPOLOGIES = {"v4": "v4-8", "v5e": "v5e-4", "v5p": "v5p-8", "v6e": "v6e-4"}
 EVERY_OPTION = Objective(kl_weight=0.1, entropy_bonus=0.01, importance_cap=2, mask_mastered=True)

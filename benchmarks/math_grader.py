@@ -1,6 +1,6 @@
 """The maths grader beside Math-Verify alone: labelled cases, GSM8K's labels, and speed.
 
-python benchmarks/math_grader.py tests/tools/grading_cases.jsonl example_model_solutions.jsonl
+python benchmarks/math_grader.py tests/graders/grading_cases.jsonl example_model_solutions.jsonl
 """
 
 import argparse

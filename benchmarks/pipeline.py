@@ -31,9 +31,9 @@ environment.prepare()
 import jax
 import numpy as np
 
+from marsjax.agents.chat import Chat
+from marsjax.commands.train import Training, train_flags
 from marsjax.records import Reply, Request
-from marsjax.rollout.chat import Chat
-from marsjax.run.train import Training, train_flags
 from marsjax.sampler.sampler import Sampler
 from marsjax.sampler.scheduler import Sequence as Decoding
 

@@ -24,14 +24,14 @@ from marsjax import environment
 
 environment.prepare()
 
+from marsjax.agents.system import roles_of
+from marsjax.commands.config import TrainConfig
+from marsjax.commands.train import train_flags
 from marsjax.hardware import CHIPS, H100, TPUS
 from marsjax.mesh import BATCH, parse_mesh
 from marsjax.models.config import ModelConfig, parse_config
 from marsjax.models.decoder import weight_shapes
-from marsjax.rollout.system import roles_of
-from marsjax.run import estimates, simulation, workloads
-from marsjax.run.config import TrainConfig
-from marsjax.run.train import train_flags
+from marsjax.planning import estimates, simulation, workloads
 from marsjax.sampler.config import plan_shapes
 
 

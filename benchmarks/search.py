@@ -22,7 +22,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 from marsjax import load_tasks
-from marsjax.tools.index import Index, open_corpus
+from marsjax.tools.search.index import Index, open_corpus
 
 VOCABULARY, PASSAGE_WORDS, QUERY_WORDS, QUERIES = 200_000, 100, 8, 1000
 

@@ -24,7 +24,7 @@ environment.prepare()
 import jax
 
 from marsjax import Context, Task
-from marsjax.run.train import Training, train_flags
+from marsjax.commands.train import Training, train_flags
 from marsjax.systems.research import Research
 
 QUESTIONS: dict[Context, str] = {}

@@ -30,6 +30,9 @@ import numpy as np
 from benchmarks.peers import MODEL, SETTINGS, SHAPES
 from benchmarks.trainers.work import PROMPTS, RATE, SAMPLES
 from marsjax import mesh as meshes
+from marsjax.commands.config import TrainConfig
+from marsjax.commands.train import train_flags
+from marsjax.engine.spec import Blueprint
 from marsjax.kernels.logprobs import choose_kernel, token_logprobs
 from marsjax.kernels.products import product
 from marsjax.learner.config import LearnerConfig
@@ -37,10 +40,7 @@ from marsjax.learner.device import LearnerDevice
 from marsjax.learner.learner import Learner
 from marsjax.learner.packing import pack
 from marsjax.models.source import open_model
-from marsjax.run.blueprint import Blueprint
-from marsjax.run.config import TrainConfig
-from marsjax.run.estimates import Lengths, learner_work, samples_of
-from marsjax.run.train import train_flags
+from marsjax.planning.estimates import Lengths, learner_work, samples_of
 
 
 def timed(work: Callable[[], Any]) -> float:

@@ -43,7 +43,7 @@ def main(arguments: Sequence[str]) -> int:
         if command not in _COMMANDS:
             raise MarsjaxError(f"unknown command {command!r}; choose from {', '.join(_COMMANDS)}")
         environment.prepare()
-        importlib.import_module(f"marsjax.run.{command}").main(flags)
+        importlib.import_module(f"marsjax.commands.{command}").main(flags)
     except MarsjaxError as error:
         print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
         return 1

@@ -19,6 +19,6 @@ def load(run_dir: str | os.PathLike[str] | None = None, **flags: Any) -> LoadedS
         if value is not None
     ]
     # By name, so that importing marsjax never imports JAX.
-    loaded: LoadedSystem = importlib.import_module("marsjax.run.policy").load(arguments)
+    loaded: LoadedSystem = importlib.import_module("marsjax.engine.inference").load(arguments)
     atexit.register(loaded.close)  # or Python could end while a thread is in a device call
     return loaded

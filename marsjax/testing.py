@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from marsjax.rollout.context import Context
-from marsjax.rollout.groups import Group
+from marsjax.agents.context import Context
+from marsjax.agents.groups import Group
 from marsjax.rollout.scripted import ScriptedSampler, Truncated, play_through
 
 __all__ = ["Played", "Truncated", "play"]

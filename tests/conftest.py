@@ -26,6 +26,8 @@ import jax  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
 
+pytest_plugins = ["tests.support.fixtures"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=2, help="SIGKILLs in each run of test_kills.py")
@@ -85,7 +87,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def sandbox():
     from marsjax import MarsjaxError
-    from marsjax.tools.sandbox import PythonTool
+    from marsjax.tools.python.sandbox import PythonTool
 
     tool = PythonTool(seconds=3, memory_bytes=2**29)
     try:

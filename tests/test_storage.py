@@ -6,7 +6,7 @@ from etils import epath
 from marsjax import MarsjaxError, cli, storage
 from marsjax.models.source import open_model
 from marsjax.models.tiny import write_tiny_model
-from marsjax.tools.index import open_corpus
+from marsjax.tools.search.index import open_corpus
 from tests.support.models import tiny
 
 

@@ -30,7 +30,7 @@ def main(work: Work, folder: Path) -> None:
     environment.prepare()
     import jax
 
-    from marsjax.run.train import Training, train_flags
+    from marsjax.commands.train import Training, train_flags
 
     rows = [{"question": text, "answer": 0} for text in work.instructions]
     (folder / "tasks.json").write_text(json.dumps(rows))

@@ -1,1 +1,1 @@
-"""The runtime under a system: context, groups, journal and chat tokens. No JAX."""
+"""Runs systems against a sampler: open tasks, tool calls, and when to update. No JAX."""

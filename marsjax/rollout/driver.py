@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Protocol
 
+from marsjax.agents.context import Context, Stage
+from marsjax.agents.groups import Group
 from marsjax.errors import Outage, PromptTooLong
 from marsjax.records import Reply, Request, RequestKey
 from marsjax.rollout.calls import Call, CallPool, Outcome
-from marsjax.rollout.context import Context, Stage
 from marsjax.rollout.episode import Entry, Episode
-from marsjax.rollout.groups import Group
 
 _PAUSE_SECONDS = 0.5
 

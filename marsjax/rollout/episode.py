@@ -7,11 +7,11 @@ import json
 from collections.abc import Coroutine, Sequence
 from typing import Any, NamedTuple, TypedDict
 
+from marsjax.agents.groups import Group
 from marsjax.errors import Changed, require
 from marsjax.records import Request
 from marsjax.rollout.calls import Call
 from marsjax.rollout.event_loop import OUTSIDE_WAIT, EventLoop
-from marsjax.rollout.groups import Group
 
 
 class Entry(TypedDict):

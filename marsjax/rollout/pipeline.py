@@ -5,13 +5,13 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from marsjax.agents.context import Stage
+from marsjax.agents.system import System
 from marsjax.errors import Changed, MarsjaxError
 from marsjax.options import Options, option
 from marsjax.records import Task
-from marsjax.rollout.context import Stage
 from marsjax.rollout.driver import Driver, Pause, ReplySource, no_pause
-from marsjax.rollout.ledger import Finished, role_metrics
-from marsjax.rollout.system import System
+from marsjax.rollout.scored_group import Finished, role_metrics
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,11 +6,11 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+from marsjax.agents.chat import Chat
+from marsjax.agents.context import Stage
+from marsjax.agents.groups import Group
 from marsjax.records import Reply, Request, RequestKey
-from marsjax.rollout.chat import Chat
-from marsjax.rollout.context import Stage
 from marsjax.rollout.driver import Driver, Main, Pause, no_pause
-from marsjax.rollout.groups import Group
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -8,10 +8,10 @@ import threading
 from concurrent.futures import Future
 from typing import Self
 
+from marsjax.agents.context import Context
+from marsjax.agents.system import System
 from marsjax.errors import MarsjaxError, require
-from marsjax.rollout.context import Context
 from marsjax.rollout.driver import Driver
-from marsjax.rollout.system import System
 
 
 class LoadedSystem:

@@ -3,12 +3,12 @@
 import asyncio
 import dataclasses
 
+from marsjax.agents.context import Context
+from marsjax.agents.groups import Group
+from marsjax.agents.system import System
+from marsjax.agents.turns import Role, Turn
 from marsjax.options import option
 from marsjax.records import Task
-from marsjax.rollout.context import Context
-from marsjax.rollout.groups import Group
-from marsjax.rollout.system import System
-from marsjax.rollout.turns import Role, Turn
 from marsjax.systems.prompts import PROMPTS
 
 Scores = dict[str, float | str | None]

@@ -1,1 +1,1 @@
-"""Graders, and the processes that they run in. No JAX."""
+"""The tools that a system may call: search and Python. No JAX."""

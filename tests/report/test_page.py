@@ -10,7 +10,7 @@ from etils import epath
 
 from marsjax import Group, Role, cli
 from marsjax.report.page import Page, ReportConfig
-from marsjax.rollout.ledger import Finished
+from marsjax.rollout.scored_group import Finished
 from marsjax.rollout.scripted import ScriptedSampler, play_through
 from marsjax.systems.research import Research
 from marsjax.systems.svc import SolverVerifierCorrector

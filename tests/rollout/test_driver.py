@@ -9,7 +9,7 @@ import pytest
 from marsjax import Group, MarsjaxError, Outage, PromptTooLong, Role
 from marsjax.rollout.driver import Driver
 from marsjax.rollout.scripted import ScriptedSampler, Truncated, play_through
-from marsjax.rollout.snapshots import read_snapshot, write_snapshot
+from marsjax.store.archive import read_snapshot, write_snapshot
 from tests.support.scripted import TASK, user
 
 ROLE = Role("solver")

@@ -8,7 +8,9 @@ import time
 from pathlib import Path
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["marsjax.run.train", "transformers.models.auto.tokenization_auto"])
+_FORKS.set_forkserver_preload(
+    ["marsjax.commands.train", "transformers.models.auto.tokenization_auto"]
+)
 
 
 class Run:
@@ -57,7 +59,7 @@ def _train(flags, log, devices):
 
     from marsjax import cli
     from marsjax.sampler.device import SamplerDevice
-    from marsjax.systems import research_prompts
+    from marsjax.systems.research import prompts as research_prompts
     from tests.support.tiny_research import read_move
 
     os.chdir(log.parent)

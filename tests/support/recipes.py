@@ -2,10 +2,10 @@
 
 import json
 
+from marsjax.commands.config import TrainConfig
+from marsjax.commands.train import train_flags
+from marsjax.engine.spec import Blueprint
 from marsjax.models.source import open_outline
-from marsjax.run.blueprint import Blueprint
-from marsjax.run.config import TrainConfig
-from marsjax.run.train import train_flags
 
 MODELS = {
     "marsrl_30b": ("Qwen3-30B-A3B-Thinking-2507", {}),

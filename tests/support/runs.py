@@ -2,8 +2,8 @@
 
 import jax
 
-from marsjax.rollout.snapshots import read_snapshot
-from marsjax.run.train import Training, train_flags
+from marsjax.commands.train import Training, train_flags
+from marsjax.store.archive import read_snapshot
 from tests.support.commands import read_rows
 
 

@@ -1,6 +1,6 @@
 """What lets the tiny model, which cannot spell a tag, play the research system."""
 
-from marsjax.systems import research_prompts
+from marsjax.systems.research import prompts as research_prompts
 
 FLAGS = (
     "--system=research --model=tiny --train_data=facts --prompts=brief --max_turns=2 "

@@ -1,4 +1,4 @@
-from marsjax.rollout.chat import Chat
+from marsjax.agents.chat import Chat
 
 
 def chat_for(tokenizer):

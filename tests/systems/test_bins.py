@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from marsjax.systems.bins import SEPARATOR, pack_bins
+from marsjax.systems.research.bins import SEPARATOR, pack_bins
 
 
 def test_first_fit_decreasing_worked_by_hand():

@@ -8,10 +8,10 @@ import threading
 import pytest
 
 from marsjax import Outage, Role, Task
-from marsjax.rollout.ledger import Finished
+from marsjax.rollout.scored_group import Finished
 from marsjax.rollout.scripted import ScriptedSampler, Truncated, byte_tokenizer, play_through
 from marsjax.systems.research import Research
-from marsjax.systems.research_prompts import Answer, Mistake, ToolCall, read_move
+from marsjax.systems.research.prompts import Answer, Mistake, ToolCall, read_move
 from tests.support.commands import ROOT
 
 TASK = Task("Which bird?", ("owl",))
@@ -239,5 +239,5 @@ def test_reading_a_move(text, native, expected):
 
 
 def test_the_system_is_written_on_the_public_interface():
-    source = (ROOT / "marsjax/systems/research.py").read_text()
+    source = (ROOT / "marsjax/systems/research/system.py").read_text()
     assert "marsjax.rollout" not in source and not re.search(r"(?<!self)\._[a-z]", source)

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from marsjax import Outage, Role, Task
+from marsjax.evaluation.evaluator import evaluate
 from marsjax.rollout.driver import Driver
-from marsjax.rollout.evaluation import evaluate
 from marsjax.rollout.scripted import ScriptedSampler, Truncated, play_through
 from marsjax.systems.prompts import read_verdict
 from marsjax.systems.single import Single

@@ -7,7 +7,7 @@ import pytest
 
 from marsjax import MarsjaxError, cli, load_tasks
 from marsjax.data.corpus import PASSAGE_CHARACTERS, Corpus, split_text
-from marsjax.tools.index import Index, build_index, open_corpus
+from marsjax.tools.search.index import Index, build_index, open_corpus
 from tests.support.servers import pdf
 
 ROWS = [{"title": "Café", "text": "Otters hold hands."}, {"title": "Two", "text": "Bees dance."}]

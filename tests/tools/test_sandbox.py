@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from marsjax import MarsjaxError
-from marsjax.tools.sandbox import PythonTool
-from marsjax.tools.toolbox import Toolbox
+from marsjax.systems.research.toolbox import Toolbox
+from marsjax.tools.python.sandbox import PythonTool
 from tests.support.servers import serve
 
 

@@ -1,0 +1,74 @@
+"""Turns that are compared with each other, and their advantages."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from marsjax.agents.turns import Turn
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Group:
+    """Make one with `Group.score`. A turn stands for its whole conversation, and counts once."""
+
+    turns: tuple[Turn, ...]
+    rewards: tuple[float | None, ...]
+    advantages: tuple[float, ...]
+    unparsed: tuple[bool, ...]
+
+    @classmethod
+    def score(
+        cls,
+        turns: Sequence[Turn],
+        rewards: Sequence[float | None],
+        *,
+        unparsed: Sequence[bool] | None = None,
+    ) -> "Group":
+        """Advantage = (reward - mean) / population standard deviation.
+
+        A reward of None, as after an outage, leaves its turn out of the statistics and the loss.
+        `unparsed` marks turns for the logs only; by default, those that ended with no text.
+        """
+        if unparsed is None:
+            unparsed = [not turn.truncated and not turn.text for turn in turns]
+        if not turns or not len(turns) == len(rewards) == len(unparsed):
+            raise ValueError(
+                f"a group needs a reward for each turn: {len(rewards)} for {len(turns)}"
+            )
+        if len(roles := {turn.role for turn in turns}) > 1:
+            raise ValueError(f"a group's turns must have one role, not {sorted(roles)}")
+        values = tuple(None if reward is None else float(reward) for reward in rewards)
+        return cls(
+            turns=tuple(turns),
+            rewards=values,
+            advantages=_advantages(values),
+            unparsed=tuple(unparsed),
+        )
+
+    def select(self, indices: Sequence[int]) -> "Group":
+        """These members, repeats allowed, with the advantages that they had in the whole group."""
+        if not len(indices):
+            raise ValueError("a group needs at least one member")
+        columns: Any = {name: tuple(each[i] for i in indices) for name, each in vars(self).items()}
+        return Group(**columns)
+
+    @property
+    def role(self) -> str:
+        return self.turns[0].role
+
+    @property
+    def flat(self) -> bool:
+        """Whether no turn did better than another, so that there is nothing to learn."""
+        return not any(self.advantages)
+
+
+def _advantages(rewards: tuple[float | None, ...]) -> tuple[float, ...]:
+    scored = [reward for reward in rewards if reward is not None]
+    if not all(map(math.isfinite, scored)):
+        raise ValueError(f"rewards must be finite numbers or None, not {list(rewards)}")
+    if len(set(scored)) < 2:  # by equality: a rounded deviation can be tiny without being 0
+        return (0.0,) * len(rewards)
+    mean, deviation = statistics.mean(scored), statistics.pstdev(scored)
+    return tuple(0.0 if reward is None else (reward - mean) / deviation for reward in rewards)

@@ -1,0 +1,57 @@
+"""The base of every multi-agent system."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping
+from typing import ClassVar
+
+from marsjax.agents.context import Context, Grader
+from marsjax.agents.turns import Role
+from marsjax.graders.math.grader import grade_math
+from marsjax.graders.math.replies import final_answers
+from marsjax.options import Options, option
+from marsjax.records import Task
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class System(Options, abc.ABC):
+    """A frozen dataclass whose fields become flags. Its `Role` fields are its roles."""
+
+    flag_defaults: ClassVar[Mapping[str, str]] = {}
+    """Defaults for the engine's flags that are part of this system's method."""
+
+    grader: Grader = option(grade_math, "module:function, from (text, answers) to a reward.")
+
+    def prepare(self) -> None:
+        """Runs once, before the model loads: the place to build indexes and to check services."""
+
+    @abc.abstractmethod
+    async def rollout(self, ctx: Context, task: Task) -> None:
+        """Plays one training task, and emits groups. It may see the reference."""
+
+    @abc.abstractmethod
+    async def answer(self, ctx: Context, question: str) -> str:
+        """Answers one question, with no reference. An empty string is no answer."""
+
+    async def evaluate(self, ctx: Context, task: Task) -> dict[str, float | str | None]:
+        """One task's scores. Each name is averaged over the tasks that give it a number.
+
+        The text under `answer`, or `answer/<role>`, is what the matching `accuracy` scored.
+        """
+        answer = await self.answer(ctx, task.question)
+        return {"accuracy": await ctx.grade(self.grader, answer, task), "answer": answer}
+
+    def final_answer(self, text: str) -> str:
+        """The part of an answer that counts in a majority vote. An empty string abstains."""
+        if self.grader is grade_math or "\\boxed{" in text:
+            return next(iter(final_answers(text)), "")
+        return text.strip()
+
+    def summarize(self, means: dict[str, float]) -> dict[str, float]:
+        """An evaluation's row, from the means of `evaluate`'s scores."""
+        return means
+
+
+def roles_of(system: System) -> list[Role]:
+    values = (getattr(system, field.name) for field in dataclasses.fields(system))
+    return [value for value in values if isinstance(value, Role)]

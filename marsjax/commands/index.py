@@ -1,0 +1,46 @@
+"""`marsjax index`: build a search index of a corpus."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from etils import epath
+
+from marsjax import storage
+from marsjax.data.corpus import INDEX_MANIFEST, Corpus
+from marsjax.errors import require
+from marsjax.flags.parser import Flags
+from marsjax.options import Options, option
+from marsjax.tools.search.index import build_index, report_problems
+
+
+@dataclasses.dataclass(frozen=True)
+class IndexConfig(Options):
+    corpus: str = option(
+        "", "JSON Lines, JSON, CSV, TSV, parquet, text, Markdown, HTML or PDF, or a folder."
+    )
+    output: str = option("", "The index's folder, which must not exist yet.")
+    cache_dir: str = option("", "For a copy of a remote corpus; by default ~/.cache/marsjax.")
+
+
+def main(arguments: Sequence[str]) -> None:
+    flags = Flags(arguments, {"index": IndexConfig})
+    if flags.wants_help:
+        print(flags.help())
+        return
+    config = flags.build()["index"]
+    require(config.corpus and config.output, "index needs --corpus and --output")
+    source, output = config.corpus, config.output
+    if storage.is_remote(source):
+        source = str(storage.local_copy(epath.Path(source), storage.cache_root(config.cache_dir)))
+    if storage.is_remote(output):
+        require(not epath.Path(output).exists(), f"{output} already exists; choose another")
+        with tempfile.TemporaryDirectory() as folder:
+            index = build_index(Corpus(source), Path(folder))
+            storage.upload(Path(folder), epath.Path(output), last=INDEX_MANIFEST)
+    else:
+        index = build_index(Corpus(source), Path(os.path.abspath(os.path.expanduser(output))))
+    report_problems(index)
+    print(f"{index.manifest['passages']:,} passages; train with --corpus={config.output}")

@@ -1,0 +1,31 @@
+"""`marsjax report`: a run as one HTML page. The run may still be going."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from marsjax import storage
+from marsjax.errors import require
+from marsjax.flags.parser import Flags
+from marsjax.options import option
+from marsjax.report.page import Page, ReportConfig
+from marsjax.store.run_folder import existing_run, folder_path
+
+
+@dataclasses.dataclass(frozen=True)
+class ReportCommand(ReportConfig):
+    run_dir: str = option("", "The run folder.")
+    output: str = option("", "The page's file; by default, report.html in the run folder.")
+
+
+def main(arguments: Sequence[str]) -> None:
+    flags = Flags(arguments, {"report": ReportCommand})
+    if flags.wants_help:
+        print(flags.help())
+        return
+    config = flags.build()["report"]
+    require(config.run_dir, "report needs --run_dir")
+    folder = existing_run(config.run_dir)
+    output = folder_path(config.output) if config.output else folder / "report.html"
+    require(output.suffix in (".html", ".htm"), f"--output={config.output} must end in .html")
+    storage.write_text(output, Page(folder, config).html())
+    print(output)

@@ -1,0 +1,1 @@
+"""The sampler and the learner on their devices, on one host or on many."""

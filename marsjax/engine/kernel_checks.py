@@ -1,0 +1,85 @@
+"""Checks on the card, as a run starts, each Hopper kernel that "auto" chose.
+
+One that fails to compile or disagrees with XLA is replaced by XLA, with a warning. A back end
+that a flag names is neither checked nor replaced. All hosts check together, and decide as one.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+from jax.experimental import multihost_utils
+
+from marsjax.commands.config import SystemConfig, TrainConfig
+from marsjax.engine.spec import Blueprint
+from marsjax.errors import first_line
+from marsjax.kernels import checks
+from marsjax.kernels.paged_attention import choose_paged_kernel
+from marsjax.kernels.tree_attention import choose_tree_kernel
+from marsjax.sampler.programs import Setup
+from marsjax.training import progress as display
+
+# Enough to split a context, to reuse every stage of a kernel's ring, and to end in a ragged block.
+_CONTEXT, _ROW_LENGTH, _SLOTS, _PREFILL_TOKENS, _EXPERTS = 2000, 2000, 16, 256, 8
+
+
+def checked_blueprint(blueprint: Blueprint, config: TrainConfig) -> Blueprint:
+    learner, sampler = blueprint.learner, checked_sampler(blueprint.sampler, config)
+    shape, attention = sampler.attention.shape, learner.attention
+
+    def cases() -> list[checks.Case]:
+        sizes = shape.heads, shape.kv_heads, shape.head_dim
+        return [checks.packed_attention_case(*sizes, _ROW_LENGTH, learner.dtype)]
+
+    if _fails("attention_backend", config.learner.attention_backend, attention.backend, cases):
+        attention = choose_tree_kernel("xla", learner.mesh, shape.head_dim, learner.dtype)
+    experts = sampler.experts_backend
+    learner = dataclasses.replace(learner, attention=attention, experts_backend=experts)
+    return dataclasses.replace(blueprint, learner=learner, sampler=sampler)
+
+
+def checked_sampler(setup: Setup, config: SystemConfig) -> Setup:
+    model, shape, dtypes = setup.model, setup.attention.shape, (setup.dtype, setup.cache_dtype)
+
+    def paged_cases() -> list[checks.Case]:
+        return [
+            checks.decode_case(shape, _SLOTS, _CONTEXT, *dtypes),
+            checks.prefill_case(shape, _PREFILL_TOKENS, _CONTEXT, *dtypes),
+        ]
+
+    def experts_cases() -> list[checks.Case]:
+        sizes = model.hidden_size, model.mlp_size // setup.mesh.shape["tensor"]
+        few_rows_and_many = _SLOTS, _ROW_LENGTH  # which take different tiles
+        return [checks.experts_case(_EXPERTS, 2, *sizes, n, setup.dtype) for n in few_rows_and_many]
+
+    if _fails("paged_backend", config.sampler.paged_backend, setup.attention.backend, paged_cases):
+        table = setup.shapes.slot_buckets[-1], setup.shapes.pages_per_sequence
+        attention = choose_paged_kernel("xla", setup.mesh, shape, table, *dtypes)
+        setup = dataclasses.replace(setup, attention=attention)
+    if _fails("experts_backend", config.run.experts_backend, setup.experts_backend, experts_cases):
+        setup = dataclasses.replace(setup, experts_backend="xla")
+    return setup
+
+
+def _fails(flag: str, asked: str, chosen: str, cases: Callable[[], list[checks.Case]]) -> bool:
+    if asked != "auto" or chosen != "hopper":
+        return False
+    problem = _problem(chosen, cases)
+    # Hosts that chose differently would run different programs in one collective.
+    if not multihost_utils.process_allgather(np.array(bool(problem))).any():
+        return False
+    display.warn(
+        f"the Hopper kernel of --{flag}=auto {problem or 'failed on another host'}, so this run "
+        f"uses XLA, which is slower; --{flag}=xla skips this check"
+    )
+    return True
+
+
+def _problem(backend: str, cases: Callable[[], list[checks.Case]]) -> str | None:
+    """Returns what is wrong with the back end on this host, if anything is."""
+    try:
+        errors = [case.error(backend, against="xla") for case in cases()]
+    except Exception as error:  # Pallas, Mosaic, ptxas and XLA raise errors with no common base
+        return f"failed ({first_line(error)})"
+    wrong = [error for error in errors if not error <= checks.TOLERANCE["bfloat16"]]
+    return f"differs from XLA by {wrong[0]:.2g} of its result" if wrong else None

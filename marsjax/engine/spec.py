@@ -1,0 +1,156 @@
+"""Every choice that the flags, the model and the devices imply, checked with no compilation."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from marsjax import mesh as meshes
+from marsjax.commands.config import PolicyConfig, SystemConfig, TrainConfig
+from marsjax.engine import memory
+from marsjax.errors import require
+from marsjax.kernels.experts import choose_experts_backend
+from marsjax.kernels.logprobs import choose_kernel
+from marsjax.kernels.paged_attention import PagedShape, choose_paged_kernel
+from marsjax.kernels.tree_attention import choose_tree_kernel
+from marsjax.learner import programs as learner_programs
+from marsjax.models.config import ModelConfig
+from marsjax.models.decoder import weight_shapes
+from marsjax.models.lora import LoraConfig, trainable
+from marsjax.models.source import Outline
+from marsjax.sampler import programs as sampler_programs
+from marsjax.sampler.config import plan_shapes
+
+
+@dataclasses.dataclass(frozen=True)
+class Blueprint:
+    """All that a run's programs are compiled for, and what its devices hold."""
+
+    learner: learner_programs.Setup
+    sampler: sampler_programs.Setup
+    row_lengths: tuple[int, ...]
+    resident: memory.Resident
+
+    @classmethod
+    def of(
+        cls, config: TrainConfig, outline: Outline, devices: Sequence[jax.Device]
+    ) -> "Blueprint":
+        model, learning = config.lora.adapt(outline.config), config.learner
+        limit = memory.device_memory(devices)
+        least = 16 * sum(map(math.prod, trainable(weight_shapes(model)).values())) / len(devices)
+        require(
+            least < limit,
+            f"weights, optimiser state and gradient take at least {least / 2**30:.0f} GiB on each "
+            f"of {len(devices)} devices, which have {limit / 2**30:.0f}; use more devices, a "
+            "smaller model or --lora_rank",
+        )
+        replays = learning.replay_routing and model.experts > 0
+        require(not replays or model.experts < 256, "over 255 experts need --noreplay_routing")
+        mesh, dtype = _mesh_and_dtype(config.run, model, devices)
+        cache_dtype = config.sampler.cache_dtype(dtype)
+        reference = bool(config.objective.kl_weight)
+        resident = memory.Resident.of(model, mesh, dtype, cache_dtype, reference)
+        held = resident.state + resident.gradient + resident.frozen
+        require(
+            held < limit,
+            f"weights, optimiser state and gradient take {held / 2**30:.1f} GiB on each device, "
+            f"which has {limit / 2**30:.1f}; move devices from --mesh's data axis to its "
+            f"{'tensor' if resident.frozen else 'fsdp'} axis",
+        )
+        sampler = _sampler(config, model, outline, mesh, dtype, resident, limit)
+        sampler = dataclasses.replace(sampler, records_routes=replays)
+        learner = learner_programs.Setup(
+            model,
+            mesh,
+            dtype,
+            outline.vocab_size,
+            choose_kernel(learning.loss_backend, mesh, model.hidden_size, dtype),
+            config.objective,
+            config.optimizer,
+            learning.remat,
+            choose_tree_kernel(learning.attention_backend, mesh, model.head_dim, dtype),
+            sampler.experts_backend,
+        )
+        return cls(learner, sampler, learning.rows_for(config.longest), resident)
+
+    def describe(self) -> str:
+        learner, shapes = self.learner, self.sampler.shapes
+        mesh = learner.mesh
+        axes = ",".join(f"{axis}={size}" for axis, size in mesh.shape.items())
+        experts = f"{learner.experts_backend} experts, " if learner.model.experts else ""
+        narrow = "" if self.sampler.cache_dtype == learner.dtype else "float8 "
+        return (
+            f"{mesh.size} x {mesh.devices.flat[0].device_kind} ({axes}), {learner.dtype}, "
+            f"{learner.kernel.backend} loss, {learner.attention.backend} packed attention, "
+            f"{self.sampler.attention.backend} paged attention, {experts}"
+            f"rows of {list(self.row_lengths)} tokens, "
+            f"a {narrow}cache of {shapes.pages * shapes.page_size:,} tokens a replica"
+        )
+
+
+def sampler_alone(
+    config: SystemConfig, outline: Outline, lora: LoraConfig, devices: Sequence[jax.Device]
+) -> sampler_programs.Setup:
+    """With no learner beside it, so that the cache has that memory too."""
+    model, limit = lora.adapt(outline.config), memory.device_memory(devices)
+    mesh, dtype = _mesh_and_dtype(config.run, model, devices)
+    cache_dtype = config.sampler.cache_dtype(dtype)
+    resident = memory.Resident.of(model, mesh, dtype, cache_dtype, reference=False)
+    return _sampler(config, model, outline, mesh, dtype, resident._replace(state=0), limit)
+
+
+def _mesh_and_dtype(
+    config: PolicyConfig, model: ModelConfig, devices: Sequence[jax.Device]
+) -> tuple[Mesh, Any]:
+    mesh = meshes.make_mesh(meshes.parse_mesh(config.mesh, len(devices), model.axis_sizes), devices)
+    default = "float32" if meshes.platform(mesh) == "cpu" else "bfloat16"
+    return mesh, jnp.dtype(default if config.dtype == "auto" else config.dtype)
+
+
+def _sampler(
+    config: SystemConfig,
+    model: ModelConfig,
+    outline: Outline,
+    mesh: Mesh,
+    dtype: Any,
+    resident: memory.Resident,
+    limit: float,
+) -> sampler_programs.Setup:
+    sampling, longest = config.sampler, config.longest
+    require(
+        longest <= model.max_positions,
+        f"a role's max_prompt_tokens and max_tokens come to {longest}, "
+        f"and the model has {model.max_positions} positions",
+    )
+    held = resident.state + resident.sampler_weights + longest * resident.cache_token
+    require(
+        held < limit,
+        f"any learner's state, the sampler's weights and one sequence's cache take "
+        f"{held / 2**30:.1f} GiB on each device, which has {limit / 2**30:.1f}; raise --mesh's "
+        "tensor or expert axis, use more devices, or shorten the roles' limits",
+    )
+    tensor, cache_dtype = mesh.shape["tensor"], sampling.cache_dtype(dtype)
+    heads, kv_heads = model.heads // tensor, model.kv_heads // tensor
+    shape = PagedShape(sampling.page_size, heads, kv_heads, model.head_dim)
+    table = sampling.slots, sampling.pages_for(longest)
+    paged = choose_paged_kernel(sampling.paged_backend, mesh, shape, table, dtype, cache_dtype)
+    experts = "xla"
+    if model.experts:
+        sizes = model.hidden_size, model.mlp_size // tensor
+        experts = choose_experts_backend(config.run.experts_backend, mesh, *sizes, dtype)
+    tokens = memory.affordable_tokens(resident, model, mesh, sampling, paged.backend, limit)
+    return sampler_programs.Setup(
+        model,
+        mesh,
+        dtype,
+        outline.vocab_size,
+        plan_shapes(sampling, meshes.batch_shards(mesh), longest, tokens),
+        outline.end_tokens,
+        paged,
+        cache_dtype,
+        experts_backend=experts,
+    )

@@ -1,0 +1,124 @@
+"""Systems and functions named on the command line."""
+
+import dataclasses
+import functools
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import marsjax
+from marsjax.agents.system import System
+from marsjax.agents.turns import Role
+from marsjax.errors import MarsjaxError, first_line, require
+from marsjax.systems.research import Research
+from marsjax.systems.single import Single
+from marsjax.systems.svc import SolverVerifierCorrector
+
+_BUILT_IN: dict[str, type[System]] = {
+    "single": Single,
+    "svc": SolverVerifierCorrector,
+    "research": Research,
+}
+# Training would accept these as a system's fields, and then the run could not be used.
+_FLAGS_OF_OTHER_COMMANDS = {
+    *("step", "samples", "output", "min_passes", "max_passes", "question", "show_thinking"),
+    *(f"endpoint_{name}" for name in ("roles", "url", "model", "seconds", "concurrency")),
+    "topology",
+}
+
+
+def find_system(name: str) -> type[System]:
+    require(
+        name in _BUILT_IN or ":" in name,
+        f"--system={name}: expected {', '.join(_BUILT_IN)}, module:Class or file.py:Class",
+    )
+    found = _BUILT_IN.get(name) or find_object(name)
+    require(
+        isinstance(found, type) and issubclass(found, System),
+        f"--system={name} is not a subclass of marsjax.System",
+    )
+    if missing := sorted(found.__abstractmethods__):
+        raise MarsjaxError(f"--system={name} must define {' and '.join(missing)}")
+    require(
+        "__dataclass_fields__" in vars(found) or not inspect.get_annotations(found),
+        f"--system={name} needs the decorator @dataclasses.dataclass(frozen=True)",
+    )
+    for method in ("rollout", "answer", "evaluate"):
+        is_async = inspect.iscoroutinefunction(getattr(found, method))
+        require(is_async, f"--system={name}: {method} must be an async def")
+    if taken := sorted(_FLAGS_OF_OTHER_COMMANDS & found.__dataclass_fields__.keys()):
+        raise MarsjaxError(f"the system's field {taken[0]!r} is already a flag of another command")
+    for attribute, value in vars(found).items():
+        is_setting = attribute in {field.name for field in dataclasses.fields(found)} or isinstance(
+            value, Role
+        )
+        require(
+            not is_setting or attribute in inspect.get_annotations(found),
+            f"--system={name}: {attribute} needs a type annotation, or dataclasses ignore it",
+        )
+    return found
+
+
+def find_object(name: str) -> Any:
+    """`module:name` or `file.py:name`."""
+    source, _, attribute = name.rpartition(":")
+    require(source and attribute, f"{name}: expected module:name or file.py:name")
+    try:
+        return functools.reduce(getattr, attribute.split("."), _module(source))
+    except Exception as error:  # the user's module may raise anything
+        raise MarsjaxError(
+            f"cannot load {name}: {type(error).__name__}: {first_line(error)}"
+        ) from error
+
+
+def name_of(function: Any) -> str:
+    """The inverse of `find_object`, by the public name where there is one."""
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    return (
+        f"{'marsjax' if getattr(marsjax, name, None) is function else function.__module__}:{name}"
+    )
+
+
+def own_code(system: System) -> list[str]:
+    """The user's files that define the system or a function in it, and their helpers, as text."""
+    values = (getattr(system, field.name) for field in dataclasses.fields(system))
+    defining = _own_files(
+        map(inspect.getmodule, (*type(system).__mro__, *filter(callable, values)))
+    )
+    folders = {file.parent for file in defining}
+    files = (file for file in _own_files(sys.modules.copy().values()) if file.parent in folders)
+    return sorted(file.read_text(errors="replace") for file in {*defining, *files})
+
+
+def _own_files(modules: Iterable[Any]) -> set[Path]:
+    ours = {"marsjax", "__main__", *sys.stdlib_module_names}
+    attributes = (vars(module) for module in modules if isinstance(module, ModuleType))
+    files = (a.get("__file__") for a in attributes if a["__name__"].split(".")[0] not in ours)
+    return {Path(file) for file in files if file and file.endswith(".py")}
+
+
+def _module(source: str) -> ModuleType:
+    if not source.endswith(".py"):
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())  # as `python -m` would find it
+        return importlib.import_module(source)
+    path = Path(os.path.expanduser(source)).resolve()
+    name = f"{path.stem}_{hashlib.blake2b(bytes(path), digest_size=4).hexdigest()}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.path.append(str(path.parent))  # for its neighbours
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

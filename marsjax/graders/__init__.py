@@ -1,0 +1,1 @@
+"""Graders, which turn an answer into a reward. No JAX."""

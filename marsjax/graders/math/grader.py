@@ -1,0 +1,39 @@
+"""Whether a reply's final answer equals a reference. docs/grading.md gives the rules."""
+
+import re
+from collections.abc import Sequence
+
+from marsjax.graders.math.answers import same_answer
+from marsjax.graders.math.replies import final_answers
+from marsjax.services.workers import DeadlineMissed
+
+_WORKED_SOLUTION = re.compile(r"\\boxed|####|\nA:")
+
+
+def grade_math(response: str, reference: str | Sequence[str]) -> bool:
+    """Whether the final answer in `response` equals `reference`, or any one of several.
+
+    Equality is exact. Thinking is not graded, a hedge is wrong, and so is an answer that
+    cannot be settled within the worker's limits. Safe from any thread.
+    """
+    references = [reference] if isinstance(reference, str) else reference
+    if not (
+        isinstance(response, str)
+        and isinstance(references, Sequence)
+        and all(isinstance(each, str) for each in references)
+    ):
+        raise TypeError("grade_math takes a string, and a string or a list of strings")
+    reply = response.rpartition("</think>")[2]
+    if "<think>" in reply:
+        return False
+    readings = final_answers(reply)
+    return any(_matches(readings, each) for each in references)
+
+
+def _matches(readings: list[str], reference: str) -> bool:
+    if _WORKED_SOLUTION.search(reference):
+        reference = next(iter(final_answers(reference)), "")
+    try:
+        return any(same_answer(reference, given) for given in readings)
+    except DeadlineMissed:
+        return False

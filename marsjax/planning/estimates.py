@@ -1,0 +1,242 @@
+"""Floors on a run's time, from FLOPs and bytes alone. Communication and host work are left out."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from marsjax.agents.system import System, roles_of
+from marsjax.agents.turns import Role
+from marsjax.engine.spec import Blueprint
+from marsjax.hardware import Chip
+from marsjax.kernels.tree_blocks import HIDDEN, block_kinds, whole_blocks
+from marsjax.learner.packing import Packed, pack
+from marsjax.models.config import ModelConfig
+from marsjax.models.decoder import weight_shapes
+from marsjax.planning import simulation, workloads
+from marsjax.records import Sample
+from marsjax.rollout.pipeline import PipelineConfig
+
+_RESOLUTION = 128
+"""Simulated tokens in the longest sequence, which keeps the largest recipe to seconds."""
+
+
+class Lengths(NamedTuple):
+    prompt: int
+    replies: list[int]
+
+
+class LearnerWork(NamedTuple):
+    executed_flops: float
+    useful_flops: float
+    """Without padding, masked scores and rematerialisation."""
+    executed_attention: float
+    useful_attention: float
+
+
+class SamplingSeconds(NamedTuple):
+    """The parts of a sampling time. The first three are the mean replica's."""
+
+    prefill: float
+    prefill_again: float
+    """Of begun replies and their prompts, after an update or an eviction."""
+    decode: float
+    waiting: float
+    """For the busiest replica, in prefill and in decoding."""
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+def draw_lengths(roles: Sequence[Role], groups: int, group_size: int) -> list[Lengths]:
+    """The roles take turns, and each length is uniform up to its limit."""
+    rng = np.random.default_rng(0)
+    return [
+        Lengths(
+            int(rng.integers(role.max_prompt_tokens)) + 1,
+            (rng.integers(role.max_tokens, size=group_size) + 1).tolist(),
+        )
+        for role in (roles[n % len(roles)] for n in range(groups))
+    ]
+
+
+def samples_of(lengths: Lengths, rng: np.random.Generator, vocab_size: int) -> list[Sample]:
+    """A group of random tokens, with these lengths and unequal rewards."""
+    prompt = rng.integers(vocab_size, size=lengths.prompt, dtype=np.int32)
+    return [
+        Sample(
+            role="role",
+            tokens=np.concatenate([prompt, rng.integers(vocab_size, size=reply, dtype=np.int32)]),
+            sampled=lengths.prompt + np.arange(reply, dtype=np.int32),
+            logprobs=np.zeros(reply, np.float16),
+            versions=np.zeros(reply, np.int8),
+            temperatures=np.ones(reply, np.float16),
+            reward=member % 2,
+            advantage=member % 2 * 2 - 1,
+        )
+        for member, reply in enumerate(lengths.replies)
+    ]
+
+
+def learner_work(blueprint: Blueprint, groups: Sequence[Lengths]) -> LearnerWork:
+    """Of one update on `groups`, as the real packer lays them out."""
+    setup, rng = blueprint.learner, np.random.default_rng(0)
+    samples = [s for lengths in groups for s in samples_of(lengths, rng, setup.vocab_size)]
+    batches = pack(
+        samples, [1] * len(samples), blueprint.row_lengths, blueprint.sampler.shapes.replicas
+    )
+    pairs = sum(_executed_pairs(blueprint, packed) for packed in batches)
+    useful_pairs = sum(_visible_pairs(lengths) for lengths in groups)
+    # A reply's last token predicts nothing.
+    useful_tokens = sum(each.prompt + sum(each.replies) - len(each.replies) for each in groups)
+    tokens = sum(packed.batch.tokens.size for packed in batches)
+    per_pair, per_token = attention_flops(setup.model), 2 * active_parameters(setup.model)
+    loss = 2 * setup.vocab_size * setup.model.hidden_size * sum(len(s.sampled) for s in samples)
+    # A flash kernel forms the scores again in each of its two backward passes: 9 products, not 6.
+    attention_passes = (4.5 if setup.attention.backend != "xla" else 3.5) + setup.remat
+    executed, useful = attention_passes * per_pair * pairs, 3 * per_pair * useful_pairs
+    passes = 2 if setup.model.lora_rank else 3  # a frozen matrix needs no gradient
+    return LearnerWork(
+        executed_flops=(passes + setup.remat) * per_token * tokens + executed + 4 * loss,
+        useful_flops=passes * (per_token * useful_tokens + loss) + useful,
+        executed_attention=executed,
+        useful_attention=useful,
+    )
+
+
+def update_sampling_floor(
+    blueprint: Blueprint, system: System, pipeline: PipelineConfig, chip: Chip
+) -> SamplingSeconds:
+    """Returns an update's sampling time in the steady state, if every group trains.
+
+    Lengths are uniform up to each role's limits. `pipeline` may still be counted per replica.
+    """
+    shapes, costs = blueprint.sampler.shapes, _costs_of(blueprint, chip)
+    work, updates = simulation.steady_state(
+        simulation.Simulation(shapes, costs, _RESOLUTION),
+        workloads.training_tasks(system, workloads.uniform),
+        pipeline.for_replicas(shapes.replicas),
+        longest_reply=max(role.max_tokens for role in roles_of(system)),
+    )
+    return SamplingSeconds(*(part / updates for part in seconds_of(work, costs)))
+
+
+def evaluation_sampling_floor(
+    blueprint: Blueprint, system: System, tasks: int, chip: Chip
+) -> SamplingSeconds:
+    """Returns the time of `tasks` tasks, in which each role gives one reply of uniform length."""
+    shapes, costs = blueprint.sampler.shapes, _costs_of(blueprint, chip)
+    work = simulation.simulate_evaluation(
+        simulation.Simulation(shapes, costs, _RESOLUTION),
+        workloads.evaluation_tasks(system, workloads.uniform, tasks),
+        max_open_tasks=2 * shapes.slots,
+    )
+    return seconds_of(work, costs)
+
+
+def seconds_of(work: simulation.Work, costs: simulation.Costs) -> SamplingSeconds:
+    """Returns a simulation's time, split into the mean replica's work and its waiting."""
+    mean_prefill = work.prefill_seconds + work.prefill_again_seconds
+    decode_wait = (work.busiest_reads - work.mean_reads) * costs.read_token
+    return SamplingSeconds(
+        prefill=work.prefill_seconds,
+        prefill_again=work.prefill_again_seconds,
+        decode=work.weights_seconds + work.mean_reads * costs.read_token,
+        waiting=max(0.0, work.busiest_prefill_seconds - mean_prefill + decode_wait),
+    )
+
+
+def replica_costs(
+    model: ModelConfig,
+    chip: Chip,
+    mesh_shape: Mapping[str, int],
+    weight_bytes: float,
+    cache_token_bytes: float,
+    shares_reads: bool,
+) -> simulation.Costs:
+    """Returns the costs of prefill at peak FLOPs and of decoding at peak bandwidth.
+
+    The bytes are those on one device.
+    """
+    flops = chip.flops * mesh_shape["tensor"]
+
+    def read_weights(tokens: float) -> float:
+        # A device's experts serve the whole expert axis.
+        share = _share_of_weights_read(model, tokens * mesh_shape["expert"])
+        return weight_bytes * share / chip.bandwidth
+
+    return simulation.Costs(
+        prefill_token=2 * active_parameters(model) / flops,
+        prefill_pair=attention_flops(model) / flops,
+        read_token=cache_token_bytes / chip.bandwidth,
+        read_weights=read_weights,
+        shares_reads=shares_reads,
+    )
+
+
+def weight_bytes_read(blueprint: Blueprint, tokens: int) -> float:
+    """Returns the bytes of weights that a device reads for this many tokens of its replica."""
+    setup = blueprint.sampler
+    share = _share_of_weights_read(setup.model, tokens * setup.mesh.shape["expert"])
+    return share * blueprint.resident.sampler_weights
+
+
+def _share_of_weights_read(model: ModelConfig, tokens: float) -> float:
+    """Returns the share that a forward pass of this many tokens reads, if they route at random."""
+    always, in_experts = _shares_of_weights(model)
+    passed_over = 1 - model.experts_per_token / (model.experts or 1)
+    return always + (1 - passed_over ** max(tokens, 1)) * in_experts
+
+
+def active_parameters(model: ModelConfig) -> float:
+    """In the layers, for one token."""
+    return sum(_parameters(model, model.experts_per_token / (model.experts or 1), "layers."))
+
+
+def attention_flops(model: ModelConfig) -> int:
+    """Forward, for one query and one key, in all layers."""
+    return 4 * model.layers * model.heads * model.head_dim
+
+
+def _costs_of(blueprint: Blueprint, chip: Chip) -> simulation.Costs:
+    sampler, held = blueprint.sampler, blueprint.resident
+    return replica_costs(
+        sampler.model,
+        chip,
+        sampler.mesh.shape,
+        held.sampler_weights,
+        held.cache_token,
+        sampler.attention.shares_reads,
+    )
+
+
+@functools.cache
+def _shares_of_weights(model: ModelConfig) -> tuple[float, float]:
+    """Returns the shares that every token reads, and that lie in experts."""
+    held = sum(map(math.prod, weight_shapes(model).values()))
+    always = sum(_parameters(model, expert_share=0))
+    return always / held, (sum(_parameters(model, expert_share=1)) - always) / held
+
+
+def _parameters(model: ModelConfig, expert_share: float, prefix: str = "") -> list[float]:
+    return [
+        math.prod(shape) * (expert_share if len(shape) == 4 else 1)
+        for name, shape in weight_shapes(model).items()
+        if name.startswith(prefix) and (name != "embedding" or model.tied)
+    ]
+
+
+def _visible_pairs(lengths: Lengths) -> float:
+    prompt = lengths.prompt
+    return prompt**2 / 2 + sum(reply * (prompt + reply / 2) for reply in lengths.replies)
+
+
+def _executed_pairs(blueprint: Blueprint, packed: Packed) -> int:
+    rows = packed.batch.subtree_end
+    block = blueprint.learner.attention.block_for(rows.shape[1])
+    kinds = (block_kinds(whole_blocks(jnp.asarray(row), block)) for row in rows)
+    return block**2 * sum(int((each != HIDDEN).sum()) for each in kinds)

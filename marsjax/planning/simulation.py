@@ -1,0 +1,330 @@
+"""Drives the real scheduler with invented tasks and no arrays, and counts the devices' work.
+
+Replicas run one program in lockstep, so each prefill and each decode step lasts as long as the
+busiest replica's. For speed, one simulated token stands for a power of two of real ones.
+"""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from marsjax.planning.workloads import Call, InventedTask
+from marsjax.records import Reply, Request, RequestKey
+from marsjax.rollout.pipeline import PipelineConfig
+from marsjax.sampler.config import Shapes
+from marsjax.sampler.scheduler import Plan, Prefill, Scheduler, Sequence
+
+# In decode steps, as multiples of the longest reply. An `svc` tree is five replies deep.
+_WARM_UP_REPLIES = 3
+_MEASURED_REPLIES = 5
+
+
+class Costs(NamedTuple):
+    """The seconds that one replica takes for each kind of work."""
+
+    prefill_token: float
+    prefill_pair: float
+    """Of a query and a key."""
+    read_token: float
+    """Of the KV cache, in a decode step."""
+    read_weights: Callable[[float], float]
+    """In a decode step of this many tokens."""
+    shares_reads: bool
+    """Whether siblings in adjacent slots read their prompt's pages once."""
+
+
+@dataclasses.dataclass
+class Work:
+    """Sums over a simulation's steps, in real tokens and seconds."""
+
+    groups: int = 0
+    decode_steps: int = 0
+    decoded_tokens: int = 0
+    mean_reads: float = 0
+    """Tokens of KV that the mean replica read."""
+    busiest_reads: float = 0
+    """Tokens of KV that each step's busiest replica read."""
+    weights_seconds: float = 0
+    prefill_seconds: float = 0
+    """The mean replica's, for replies that have not begun."""
+    prefill_again_seconds: float = 0
+    """The mean replica's, for begun replies, after an update or an eviction."""
+    busiest_prefill_seconds: float = 0
+    """Of both kinds."""
+    busiest_prefill_again_seconds: float = 0
+
+
+@dataclasses.dataclass
+class _OpenTask:
+    """A task under way."""
+
+    serial: int
+    branches_left: int
+    final_groups: int
+    requests: int = 0
+
+
+@dataclasses.dataclass
+class _OpenBranch:
+    """A branch under way."""
+
+    task: _OpenTask
+    stages: Iterator[list[Call]]
+    token: int
+    """Its conversation is this token, repeated."""
+    calls_left: int = 0
+
+
+@dataclasses.dataclass
+class _OpenCall:
+    """A request under way."""
+
+    branch: _OpenBranch
+    reply_lengths: list[int]
+    replies_left: int
+    first_version: int | None = None
+
+
+class Simulation:
+    """Open tasks on one scheduler. `work` holds what they have cost so far."""
+
+    def __init__(self, shapes: Shapes, costs: Costs, resolution: int) -> None:
+        """The longest sequence has at most `resolution` simulated tokens."""
+        self.work = Work()
+        self.open_tasks = 0
+        self.version = 0
+        self._unit = 1
+        while shapes.pages_per_sequence * shapes.page_size > self._unit * resolution:
+            self._unit *= 2
+        self._shapes = _coarse_shapes(shapes, self._unit)
+        self._costs = costs
+        self._scheduler = Scheduler(self._shapes, costs.shares_reads)
+        self._calls: dict[RequestKey, _OpenCall] = {}
+        self._serials = itertools.count()
+        self._next_token = 0
+
+    def open(self, task: InventedTask) -> None:
+        self.open_tasks += 1
+        opened = _OpenTask(next(self._serials), len(task.branches), task.final_groups)
+        for stages in task.branches:
+            self._next_stage(_OpenBranch(opened, iter(stages), self._new_tokens(1)))
+
+    def update(self) -> None:
+        self.version += 1
+        self._scheduler.forget_cache()
+
+    def begun(self) -> dict[RequestKey, int]:
+        """Returns the unfinished requests that have tokens, each with its first token's version."""
+        versions = {key: call.first_version for key, call in self._calls.items()}
+        return {key: version for key, version in versions.items() if version is not None}
+
+    def step(self, start_new: bool = True) -> None:
+        """Prefills and decodes one chunk."""
+        plans = self._scheduler.plan(None if start_new else self.begun())
+        self._count_prefills(plans)
+        running, ended = [plan.decodes for plan in plans], list[Sequence]()
+        for _ in range(self._shapes.decode_steps):
+            if any(running):
+                self._count_decode_step(running)
+                running = [self._decode(sequences, ended) for sequences in running]
+        self._scheduler.remove(set(ended))
+        for sequence in ended:
+            self._end_reply(sequence.request)
+
+    def _decode(self, sequences: list[Sequence], ended: list[Sequence]) -> list[Sequence]:
+        """Returns those that go on after one more token, and adds the others to `ended`."""
+        going_on = []
+        for sequence in sequences:
+            call, tokens = self._calls[sequence.request.key], sequence.reply.tokens
+            if call.first_version is None:
+                call.first_version = self.version
+            tokens.append(sequence.request.prompt[0] + sequence.member)  # so that siblings differ
+            if len(tokens) < call.reply_lengths[sequence.member]:
+                going_on.append(sequence)
+            else:
+                ended.append(sequence)
+        return going_on
+
+    def _end_reply(self, request: Request) -> None:
+        call = self._calls[request.key]
+        call.replies_left -= 1
+        if call.replies_left:
+            return
+        del self._calls[request.key]
+        if request.n > 1:
+            self.work.groups += 1
+        call.branch.calls_left -= 1
+        if not call.branch.calls_left:
+            self._next_stage(call.branch)
+
+    def _next_stage(self, branch: _OpenBranch) -> None:
+        task, calls = branch.task, next(branch.stages, [])
+        branch.calls_left = len(calls)
+        for call in calls:
+            self._submit(call, branch)
+        if not calls:
+            task.branches_left -= 1
+            if not task.branches_left:
+                self.open_tasks -= 1
+                self.work.groups += task.final_groups
+
+    def _submit(self, call: Call, branch: _OpenBranch) -> None:
+        task, count = branch.task, len(call.replies)
+        token = branch.token if call.in_conversation else self._new_tokens(count)
+        key = task.serial, task.requests
+        task.requests += 1
+        prompt = (token,) * self._coarse(call.prompt)
+        request = Request(key, "role", prompt, count, 0, self._coarse(call.max_tokens))
+        self._calls[key] = _OpenCall(branch, [self._coarse(n) for n in call.replies], count)
+        for member in range(count):
+            self._scheduler.add(Sequence(request, member, Reply()))
+
+    def _new_tokens(self, count: int) -> int:
+        """Returns the first of `count` token ids that nothing else uses."""
+        self._next_token += count
+        return self._next_token - count
+
+    def _coarse(self, tokens: int) -> int:
+        return max(1, round(tokens / self._unit))
+
+    def _count_prefills(self, plans: list[Plan]) -> None:
+        first, again = [0.0] * len(plans), [0.0] * len(plans)
+        for replica, plan in enumerate(plans):
+            for prefill in plan.prefills:
+                seconds = again if prefill.sequence.reply.tokens else first
+                seconds[replica] += self._prefill_seconds(prefill)
+        self.work.prefill_seconds += sum(first) / len(plans)
+        self.work.prefill_again_seconds += sum(again) / len(plans)
+        self.work.busiest_prefill_seconds += max(a + b for a, b in zip(first, again, strict=True))
+        self.work.busiest_prefill_again_seconds += max(again)
+
+    def _prefill_seconds(self, prefill: Prefill) -> float:
+        start, end = prefill.start * self._unit, prefill.end * self._unit
+        pairs = (end**2 - start**2) / 2
+        return (end - start) * self._costs.prefill_token + pairs * self._costs.prefill_pair
+
+    def _count_decode_step(self, running: list[list[Sequence]]) -> None:
+        work, unit, count = self.work, self._unit, sum(map(len, running))
+        page_size, shares_reads = self._shapes.page_size, self._costs.shares_reads
+        reads = [unit * tokens_read(sequences, page_size, shares_reads) for sequences in running]
+        work.decode_steps += unit
+        work.decoded_tokens += unit * count
+        work.mean_reads += unit * sum(reads) / len(reads)
+        work.busiest_reads += unit * max(reads)
+        work.weights_seconds += unit * self._costs.read_weights(count / len(running))
+
+
+def tokens_read(slots: list[Sequence], page_size: int, shares_reads: bool) -> int:
+    """Returns the tokens of KV that one decode step reads, for sequences in these slots."""
+    tokens = sum(sequence.length for sequence in slots)
+    if shares_reads:
+        for before, sequence in itertools.pairwise(slots):
+            whole = (len(sequence.request.prompt) - 1) // page_size
+            if whole and before.pages[whole - 1 : whole] == sequence.pages[whole - 1 : whole]:
+                tokens -= whole * page_size
+    return tokens
+
+
+def simulate_updates(
+    simulation: Simulation, tasks: Iterator[InventedTask], config: PipelineConfig
+) -> Iterator[Work]:
+    """Yields the work before each update, without end, by `Pipeline`'s rules. All groups train."""
+    backlog = 0
+    while True:
+        simulation.work = Work()
+        if config.synchronous:
+            _open_tasks(simulation, tasks, config)
+            while simulation.open_tasks:
+                simulation.step()
+        else:
+            _play_until_due(simulation, tasks, config, backlog)
+            backlog += simulation.work.groups - config.groups_per_update
+        simulation.update()
+        yield simulation.work
+
+
+def steady_state(
+    simulation: Simulation,
+    tasks: Iterator[InventedTask],
+    config: PipelineConfig,
+    longest_reply: int,
+) -> tuple[Work, float]:
+    """Returns the work of a stretch of training after a warm-up, and the updates that it feeds."""
+    updates = simulate_updates(simulation, tasks, config)
+    _updates_lasting(updates, _WARM_UP_REPLIES * longest_reply)
+    measured = _updates_lasting(updates, _MEASURED_REPLIES * longest_reply)
+    columns = zip(*map(dataclasses.astuple, measured), strict=True)
+    work = Work(*map(sum, columns))
+    if config.synchronous:
+        return work, len(measured)
+    # Counted by groups, since the stretch may begin or end with a backlog.
+    return work, work.groups / config.groups_per_update
+
+
+def simulate_evaluation(
+    simulation: Simulation, tasks: Iterable[InventedTask], max_open_tasks: int
+) -> Work:
+    """Returns the work of playing `tasks` to their end, with no update."""
+    waiting = collections.deque(tasks)
+    while waiting or simulation.open_tasks:
+        while waiting and simulation.open_tasks < max_open_tasks:
+            simulation.open(waiting.popleft())
+        simulation.step()
+    return simulation.work
+
+
+def _play_until_due(
+    simulation: Simulation, tasks: Iterator[InventedTask], config: PipelineConfig, backlog: int
+) -> None:
+    work, wanted = simulation.work, config.groups_per_update
+    interrupts = config.segment_tokens > 0 and config.max_staleness > 0
+
+    def may_update() -> bool:
+        versions = simulation.begun().values()
+        if not versions:
+            return True
+        segment_passed = work.decode_steps == 0 or work.decode_steps >= config.segment_tokens
+        too_stale = simulation.version - min(versions) >= config.max_staleness
+        return interrupts and segment_passed and not too_stale
+
+    while True:
+        ready = backlog + work.groups
+        if ready >= wanted and may_update():
+            return
+        if ready < (2 * wanted if interrupts else wanted):
+            _open_tasks(simulation, tasks, config)
+        simulation.step(start_new=interrupts or ready < wanted)
+
+
+def _open_tasks(
+    simulation: Simulation, tasks: Iterator[InventedTask], config: PipelineConfig
+) -> None:
+    while simulation.open_tasks < config.max_open_tasks:
+        simulation.open(next(tasks))
+
+
+def _updates_lasting(updates: Iterator[Work], decode_steps: int) -> list[Work]:
+    """Returns the next updates, until they have taken `decode_steps` and given a group."""
+    taken, steps, groups = [], 0, 0
+    while steps < decode_steps or not groups:
+        taken.append(work := next(updates))
+        steps += work.decode_steps
+        groups += work.groups
+    return taken
+
+
+def _coarse_shapes(shapes: Shapes, unit: int) -> Shapes:
+    """Returns the same shapes, counted in tokens that each stand for `unit`."""
+    page_size = max(1, shapes.page_size // unit)
+    real_page = page_size * unit
+    # A prompt and a reply may each be rounded up by a token.
+    per_sequence = -(-(shapes.pages_per_sequence * shapes.page_size + 2 * unit) // real_page)
+    return dataclasses.replace(
+        shapes,
+        page_size=page_size,
+        pages=max(shapes.pages * shapes.page_size // real_page, per_sequence + 1),
+        pages_per_sequence=per_sequence,
+        decode_steps=max(1, shapes.decode_steps // unit),
+    )

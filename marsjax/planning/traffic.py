@@ -1,0 +1,204 @@
+"""The bytes that each program moves on one GPU, beside the least that it needs.
+
+The compiled code says what XLA's kernels move. What a Mosaic kernel or a loop moves depends on
+the data, so each program is counted on a typical input, by the blocks that it would read.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from marsjax.agents.system import System, roles_of
+from marsjax.engine.spec import Blueprint
+from marsjax.kernels import paged_jobs
+from marsjax.kernels.backends import HOPPER
+from marsjax.kernels.paged_attention import plan_attention
+from marsjax.kernels.tree_blocks import HIDDEN, block_kinds, whole_blocks
+from marsjax.learner.packing import pack
+from marsjax.planning import estimates, workloads
+from marsjax.planning.hlo import Instruction, Module
+from marsjax.records import Reply, Request
+from marsjax.sampler import commands
+from marsjax.sampler.scheduler import Scheduler, Sequence
+
+_Kernels = dict[str, Callable[[Instruction], float]]
+
+
+class Load(NamedTuple):
+    """One run of a program on a typical input."""
+
+    least: float
+    """The bytes that it cannot avoid moving."""
+    repeats: Mapping[str, float] = {}
+    kernels: Mapping[str, Callable[[Instruction], float]] = {}
+
+    def bytes_moved(self, module: Module) -> float:
+        return module.bytes_moved(self.repeats, self.kernels)
+
+
+def typical_loads(blueprint: Blueprint, system: System) -> dict[str, Load]:
+    """Returns a load for each of a run's programs. That of decoding is one token in every slot."""
+    held, shapes = blueprint.resident, blueprint.sampler.shapes
+    copies = workloads.group_size_of(system) - 1
+    trained_copy = held.sampler_weights - held.frozen
+    gradient, score = _learner_loads(blueprint, system)
+    return {
+        "gradient": gradient,
+        "score": score,
+        # The weights, both moments and the gradient are read, and the first three are written.
+        "step": Load(7 * held.gradient),
+        "refresh": Load(held.gradient + trained_copy),
+        "prefill": _prefill_load(blueprint),
+        "copy": Load(2 * copies * shapes.page_size * held.cache_token, {"page_copies": copies}),
+        "decode": _decode_load(blueprint, system),
+    }
+
+
+def _decode_load(blueprint: Blueprint, system: System) -> Load:
+    """Returns the load of a replica that the real scheduler has filled, as in a steady state.
+
+    Each request is met at a random age. So long replies are the commoner, and an older group has
+    fewer siblings left.
+    """
+    shapes, roles = dataclasses.replace(blueprint.sampler.shapes, replicas=1), roles_of(system)
+    slots, scheduler, rng = shapes.slot_buckets[-1], Scheduler(shapes), np.random.default_rng(0)
+    tasks, sequences = workloads.training_tasks(system, workloads.uniform), 0
+    calls = (call for task in tasks for stage in task.branches[0] for call in stage)
+    for serial, call in enumerate(calls):
+        if sequences >= slots:
+            break
+        prompt, age = rng.integers(2**20, size=call.prompt), int(rng.integers(call.max_tokens))
+        request = Request((serial, 0), "role", tuple(prompt.tolist()), 1, 0, call.max_tokens)
+        for member in np.flatnonzero(np.array(call.replies) > age).tolist():
+            scheduler.add(Sequence(request, member, Reply([member] * age)))
+            sequences += 1
+    plan = scheduler.plan()[0]
+    command = commands.empty_decode(shapes, slots)
+    lengths_of_slots, table = command.positions[0] + 1, command.page_table[0]
+    distinct_pages = set()
+    for slot, sequence in enumerate(plan.decodes):
+        lengths_of_slots[slot], table[slot, : len(sequence.pages)] = sequence.length, sequence.pages
+        distinct_pages.update(sequence.pages[: math.ceil(sequence.length / shapes.page_size)])
+
+    repeats, kernels = _paged(blueprint, lengths_of_slots, table, np.arange(slots + 1), slots)
+    repeats["decode_steps"] = 1
+    repeats["top_k"] = any(role.top_k for role in roles)
+    repeats["top_p"] = any(role.top_p < 1 for role in roles)
+    cache = len(distinct_pages) * shapes.page_size * blueprint.resident.cache_token
+    return Load(estimates.weight_bytes_read(blueprint, slots) + cache, repeats, kernels)
+
+
+def _prefill_load(blueprint: Blueprint) -> Load:
+    """Returns the load of one whole call, which ends halfway through the longest sequence."""
+    shapes, setup = blueprint.sampler.shapes, blueprint.sampler
+    tokens, longest = shapes.prefill_buckets[-1], shapes.pages_per_sequence * shapes.page_size
+    queries = min(tokens, longest)
+    context = max(queries, longest // 2)
+    command = commands.empty_prefill(shapes, tokens)
+    lengths, starts, table = command.kv_lengths[0], command.query_starts[0], command.page_table[0]
+    lengths[0], starts[1:], table[0] = context, queries, np.arange(table.shape[1]) + 1
+    repeats, kernels = _paged(blueprint, lengths, table, starts, tokens)
+    output_matrix = setup.model.vocab_size * setup.model.hidden_size / setup.mesh.shape["tensor"]
+    weights = estimates.weight_bytes_read(blueprint, tokens) - output_matrix * setup.dtype.itemsize
+    # Prefill gives no logits, so of the last layer it needs only the new keys and values.
+    share, token_bytes = 1 - 1 / setup.model.layers, blueprint.resident.cache_token
+    least = share * (weights + (context - queries) * token_bytes) + queries * token_bytes
+    return Load(least, repeats, kernels)
+
+
+def _paged(
+    blueprint: Blueprint, lengths: np.ndarray, table: np.ndarray, starts: np.ndarray, tokens: int
+) -> tuple[dict[str, float], _Kernels]:
+    """Returns the work of the sampler's layers, from paged attention's own plan."""
+    setup, kernel = blueprint.sampler, blueprint.sampler.attention
+    plan = jax.jit(plan_attention, static_argnums=(3, 4))(lengths, table, starts, tokens, kernel)
+    kernels = _grouped_product_kernels(blueprint)
+    if kernel.backend not in HOPPER:
+        blocks = plan.tiles.positions.max(1) // (kernel.block_pages * setup.shapes.page_size) + 1
+        shared = 0
+        if plan.siblings is not None:
+            shared = plan.siblings.shared_blocks.sum()
+            blocks -= plan.siblings.blocks_of_slots()
+        steps = {"own_blocks": blocks.sum() / len(blocks), "shared_blocks": shared / len(blocks)}
+        return {scope: math.ceil(count) for scope, count in steps.items()}, kernels
+
+    block_bytes = paged_jobs.BLOCK * blueprint.resident.cache_token / setup.model.layers
+
+    def paged_attention(call: Instruction) -> float:
+        tiles = call.operands[-2].results[0].shape[0]
+        jobs = next(each.jobs for each in plan if len(each.tokens) == tiles)
+        # A job reads its queries and its blocks, and writes a result of the queries' size.
+        results = call.bytes / len(jobs.blocks) * np.count_nonzero(jobs.blocks)
+        return int(jobs.blocks.sum()) * block_bytes + 2 * float(results)
+
+    return {}, kernels | {"paged_attention": paged_attention}
+
+
+def _learner_loads(blueprint: Blueprint, system: System) -> tuple[Load, Load]:
+    """Returns the loads of the gradient and of scoring, on the fullest kind of row."""
+    setup, held, length = blueprint.learner, blueprint.resident, blueprint.row_lengths[-1]
+    rng, size = np.random.default_rng(0), workloads.group_size_of(system)
+    groups = estimates.draw_lengths(roles_of(system), 4, size)
+    samples = [s for each in groups for s in estimates.samples_of(each, rng, setup.vocab_size)]
+    batch = pack(samples, [1] * len(samples), [length], rows=1)[0].batch
+    block = setup.attention.block_for(length)
+    kinds = block_kinds(whole_blocks(jnp.asarray(batch.subtree_end[0]), block))
+    seen_blocks = int((kinds != HIDDEN).sum())
+
+    tensor, tiles = setup.mesh.shape["tensor"], setup.kernel.tiles
+    repeats = {
+        "seen_blocks": seen_blocks / len(kinds),
+        "vocabulary_tiles": math.ceil(setup.vocab_size / tensor / tiles.vocab),
+        "token_tiles": math.ceil(np.count_nonzero(batch.targets.weight) / tiles.tokens),
+    }
+    # For each pair of blocks and each query head, a kernel streams two blocks past its own.
+    streamed = 2 * seen_blocks * block * setup.model.heads / tensor * setup.model.head_dim
+
+    names = "tree_attention_forward", "tree_attention_dq", "tree_attention_dkv"
+
+    def tree_attention(call: Instruction) -> float:
+        own_blocks = call.results[0].bytes * (1 if call.mosaic_kernel == names[0] else 2)
+        return streamed * setup.dtype.itemsize + own_blocks + call.bytes
+
+    kernels = _grouped_product_kernels(blueprint) | dict.fromkeys(names, tree_attention)
+    layer_inputs = setup.model.layers * length * setup.model.hidden_size * setup.dtype.itemsize
+    # Both passes read the weights, the sum is read and written, and each layer's input is kept.
+    least = 2 * (held.sampler_weights + held.gradient + layer_inputs / tensor)
+    return Load(least, repeats, kernels), Load(held.sampler_weights, repeats, kernels)
+
+
+def _grouped_product_kernels(blueprint: Blueprint) -> _Kernels:
+    """Returns the bytes of the experts' kernels, if tokens choose their experts at random."""
+    if blueprint.sampler.experts_backend not in HOPPER:
+        return {}
+    from marsjax.kernels import experts_hopper
+
+    devices, itemsize = blueprint.sampler.mesh.shape["expert"], blueprint.sampler.dtype.itemsize
+    groups = blueprint.sampler.model.experts // devices
+
+    def rows_read(rows: int, block: int) -> float:
+        """Counts a block once for each group that it holds."""
+        own = rows / devices
+        groups_in_use = groups * (1 - (1 - 1 / groups) ** own)
+        return own + groups_in_use * (block - 1)
+
+    def product(call: Instruction) -> float:
+        (rows, inputs), outputs = call.operands[-2].results[0].shape, call.results[0].shape[1]
+        block, width = experts_hopper.product_tile(rows, groups, outputs)
+        tiles = rows_read(rows, block) / block * outputs / width
+        return tiles * (block + width) * inputs * itemsize + call.bytes / devices
+
+    def gradient(call: Instruction) -> float:
+        rows, (_, inputs, outputs) = call.operands[-2].results[0].shape[0], call.results[0].shape
+        height, width = experts_hopper.gradient_tile(inputs, outputs)
+        tiles = inputs / height * outputs / width
+        return (
+            tiles * rows_read(rows, experts_hopper.ROWS) * (height + width) * itemsize + call.bytes
+        )
+
+    return {"grouped_product": product, "grouped_product_gradient": gradient}

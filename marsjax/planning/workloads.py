@@ -1,0 +1,106 @@
+"""Invented tasks for the simulation: which requests a system makes, and how long they are."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from marsjax.agents.system import System, roles_of
+from marsjax.agents.turns import Role
+from marsjax.systems.research import Research
+from marsjax.systems.svc import SolverVerifierCorrector
+
+DrawLength = Callable[[np.random.Generator, int], int]
+"""Returns a number of tokens from 1 to a limit."""
+
+_DEFAULT_GROUP_SIZE = 8
+_QUESTION_SHARE = 8  # MARS opens with 3,072 tokens, about an eighth of a conversation's limit
+_MOST_READERS = 2
+
+
+class Call(NamedTuple):
+    """One request: a prompt and its replies, as numbers of tokens."""
+
+    prompt: int
+    replies: list[int]
+    max_tokens: int
+    """The role's limit, which is all that the scheduler knows of a reply's length."""
+    in_conversation: bool = False
+    """Whether the prompt begins with the branch's earlier turns, which may still be cached."""
+
+
+Branch = list[list[Call]]
+"""Stages that run in turn. The calls of a stage run at once."""
+
+
+class InventedTask(NamedTuple):
+    """Branches that run at once. A call with several replies gives a group when it ends."""
+
+    branches: list[Branch]
+    final_groups: int = 0
+    """Groups that are formed from single replies, once every branch has ended."""
+
+
+def uniform(rng: np.random.Generator, limit: int) -> int:
+    """Returns any length up to `limit`, with equal chances."""
+    return int(rng.integers(limit)) + 1
+
+
+def log_normal(rng: np.random.Generator, limit: int) -> int:
+    """Returns a length with a median of a quarter of `limit` and a sigma of 1, cut at `limit`."""
+    return min(max(1, round(rng.lognormal(np.log(limit / 4), 1))), limit)
+
+
+def group_size_of(system: System) -> int:
+    """Returns the system's `group_size`, or a usual one if it has no such field."""
+    return getattr(system, "group_size", _DEFAULT_GROUP_SIZE)
+
+
+def training_tasks(system: System, draw: DrawLength, seed: int = 0) -> Iterator[InventedTask]:
+    """Yields tasks without end. A user's own system is taken to ask each role for one group."""
+    rng = np.random.default_rng(seed)
+    while True:
+        if isinstance(system, Research):
+            conversations = [_conversation(system, draw, rng) for _ in range(system.group_size)]
+            yield InventedTask(conversations, final_groups=2 if system.distil else 1)
+        else:
+            size = group_size_of(system)
+            branch = [[_call(role, size, draw, rng) for role in stage] for stage in _stages(system)]
+            # A group of one never has unequal rewards; it is counted so that updates still come.
+            yield InventedTask([branch], final_groups=int(size == 1))
+
+
+def evaluation_tasks(system: System, draw: DrawLength, count: int) -> list[InventedTask]:
+    """Returns tasks in which each role gives one reply, in turn."""
+    rng, roles = np.random.default_rng(0), roles_of(system)
+    return [InventedTask([[[_call(role, 1, draw, rng)] for role in roles]]) for _ in range(count)]
+
+
+def _stages(system: System) -> list[list[Role]]:
+    if isinstance(system, SolverVerifierCorrector):
+        one_round = [[system.verifier] * system.picks, [system.corrector] * system.picks]
+        return [[system.solver], *one_round * system.rounds]
+    return [[role] for role in roles_of(system)]
+
+
+def _call(role: Role, replies: int, draw: DrawLength, rng: np.random.Generator) -> Call:
+    prompt = draw(rng, role.max_prompt_tokens)
+    return Call(prompt, [draw(rng, role.max_tokens) for _ in range(replies)], role.max_tokens)
+
+
+def _conversation(system: Research, draw: DrawLength, rng: np.random.Generator) -> Branch:
+    """Returns System 2's turns, with readers between them whose notes join the conversation."""
+    role, stages = system.system2, Branch()
+    length = draw(rng, max(1, role.max_prompt_tokens // _QUESTION_SHARE))
+    for turns_left in reversed(range(uniform(rng, system.max_turns))):
+        reply = draw(rng, role.max_tokens)
+        stages.append([Call(length, [reply], role.max_tokens, in_conversation=True)])
+        if not turns_left:
+            break
+        readers = [_call(system.system1, 1, draw, rng) for _ in range(uniform(rng, _MOST_READERS))]
+        if system.distil:
+            stages.append(readers)
+        length += reply + sum(reader.replies[0] for reader in readers)
+        if length > role.max_prompt_tokens:
+            break
+    return stages

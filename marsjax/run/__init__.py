@@ -1,1 +1,0 @@
-"""Flags, the training loop and the run folder: where host and device meet."""

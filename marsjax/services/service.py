@@ -1,0 +1,135 @@
+"""A JSON service that the user chose: retries, a cache, and an end to a lasting outage."""
+
+import dataclasses
+import json
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import httpx
+
+from marsjax.errors import MarsjaxError, Outage, require
+from marsjax.services import web
+from marsjax.services.cache import ResultCache
+
+_MOST_BYTES = 16 * 2**20
+_LONGEST_PAUSE = 30
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    seconds: float = 30
+    """For one try."""
+    concurrency: int = 16
+    outage_seconds: float = 300
+    tries: int = 4
+    first_pause: float = 1
+
+
+class Service:
+    def __init__(
+        self,
+        name: str,
+        url: str,
+        limits: Limits,
+        cache: ResultCache | None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        try:
+            parsed = httpx.URL(url)
+        except httpx.InvalidURL:
+            parsed = httpx.URL()
+        require(parsed.scheme in ("http", "https") and parsed.host, f"{name} needs an http(s) URL")
+        require(
+            not (parsed.userinfo or parsed.query),
+            f"the URL of {name} may hold no password or query, since flags are saved with the run",
+        )
+        self.url = url.rstrip("/")
+        self._name = f"{name} at {self.url}"
+        self._limits, self._cache, self._headers = limits, cache, dict(headers or {})
+        self._places = threading.Semaphore(limits.concurrency)
+        self._failing_since: float | None = None
+        self._last_failure = self._last_success = 0.0
+        self._fresh = False
+
+    def check(self, probe: Callable[[], object]) -> None:
+        """At start-up: runs `probe` past the cache, and makes an outage an error."""
+        self._fresh = True
+        try:
+            probe()
+        except Outage as error:
+            raise MarsjaxError(f"start-up check failed: {error}") from error
+        finally:
+            self._fresh = False
+
+    def ask(self, method: str, path: str, read: Callable[[Any], Any], **details: Any) -> Any:
+        """`read` takes the decoded answer; any lookup or type error in it marks the answer junk."""
+
+        def compute() -> Any:
+            return self._with_retries(method, self.url + path, read, details)
+
+        if self._fresh or not self._cache:
+            return compute()
+        return self._cache.get([self.url + path, details], compute)
+
+    def chat(self, body: Mapping[str, Any], read: Callable[[Any], Any]) -> Any:
+        """Asks an OpenAI-compatible server. `read` takes the answer's first choice."""
+        path = "" if self.url.endswith("/chat/completions") else "/chat/completions"
+        return self.ask("POST", path, lambda answer: read(answer["choices"][0]), json=body)
+
+    def _with_retries(self, method: str, url: str, read: Callable[[Any], Any], details: Any) -> Any:
+        limits, started = self._limits, time.monotonic()
+        for attempt in range(limits.tries):
+            pause = limits.first_pause * 2**attempt
+            try:
+                with self._places:
+                    status, headers, body = web.request(
+                        method,
+                        url,
+                        seconds=limits.seconds,
+                        most_bytes=_MOST_BYTES,
+                        headers=self._headers,
+                        **details,
+                    )
+                if status == 200:
+                    value = read(json.loads(body))
+                    self._failing_since, self._last_success = None, time.monotonic()
+                    return value
+            except web.Failed as error:
+                problem = str(error)
+            except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+                problem = f"an answer of the wrong form ({type(error).__name__})"
+            else:
+                problem = f"HTTP {status}"  # not the body, which may echo a key
+                if status in (401, 402, 403, 404):
+                    raise MarsjaxError(
+                        f"{self._name} answered {problem}; check its URL, key and credit "
+                        "(SearXNG answers 403 until its settings allow the json format)"
+                    )
+                if status < 500 and status not in (408, 429):
+                    break
+                if (asked := headers.get("retry-after", "")).isdecimal():
+                    pause = float(asked)
+            if attempt + 1 < limits.tries:
+                time.sleep(min(pause, _LONGEST_PAUSE))
+        # Failures far apart, with nothing asked between them, are not one outage.
+        if not self._failing_since or started - self._last_failure > limits.outage_seconds:
+            self._failing_since = max(started, self._last_success)
+        since, self._last_failure = self._failing_since or started, time.monotonic()
+        require(
+            time.monotonic() - since < limits.outage_seconds,
+            f"{self._name} has failed for over {limits.outage_seconds:g} seconds: {problem}",
+        )
+        raise Outage(f"{self._name}: {problem}")
+
+
+def key_from(variable: str) -> str:
+    key = os.environ.get(variable, "").strip()
+    require(key.isascii() and key.isprintable(), f"{variable} holds characters that no key has")
+    return key
+
+
+def bearer(variable: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"} if (key := key_from(variable)) else {}

@@ -1,0 +1,1 @@
+"""What marsjax keeps on disk: run folders, checkpoints and evaluations, and their lock."""

@@ -1,0 +1,115 @@
+"""The research system's tools and judge, built from their settings and checked at start-up."""
+
+import concurrent.futures
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from marsjax.errors import require
+from marsjax.graders.judge import judge
+from marsjax.options import Options, option
+from marsjax.services.cache import ResultCache
+from marsjax.services.service import Limits, Service, bearer, key_from
+from marsjax.storage import cache_root
+from marsjax.tools.python.sandbox import PythonTool
+from marsjax.tools.search import remote as remote_search
+from marsjax.tools.search.index import open_corpus
+from marsjax.tools.search.pages import Pages
+
+Search = Callable[[str, int], list[dict[str, Any]]]
+"""(a query, how many results) -> results, each with a `text` and perhaps a `title`."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Toolbox(Options):
+    tools: tuple[str, ...] = option(
+        ("search",), "The tools that System 2 may call.", choices=("search", "scholar", "python")
+    )
+    search_backend: str = option(
+        "local", "Where searches go.", choices=("local", "retriever", "serper", "searxng")
+    )
+    corpus: str = option("", "For local search: an index, a corpus file or folder, or facts.")
+    search_url: str = option("", "The retriever's or SearXNG's URL. Serper has its own.")
+    search_results: int = option(10, "Results of one search.", minimum=1, maximum=100)
+    fetch_pages: bool = option(True, "Read the pages that a web search finds, not only snippets.")
+    search_tool: Search | None = option(None, "module:function that replaces search.")
+    scholar_tool: Search | None = option(None, "module:function that replaces scholar.")
+    python_tool: Callable[[str], str] | None = option(None, "module:function that replaces python.")
+    python_seconds: float = option(10.0, "Time for one piece of code.", above=0, maximum=86400)
+    python_memory_mb: int = option(1024, "Memory for one piece of code.", minimum=64)
+    unsandboxed_python: bool = option(False, "Run the model's code with your own rights.")
+    judge_url: str = option("", "An OpenAI-compatible base URL; its model replaces --grader.")
+    judge_model: str = option("", "The judge's model name.")
+    request_seconds: float = option(30.0, "Time for one try at a service or a page.", above=0)
+    request_concurrency: int = option(
+        16, "Requests at once to each service.", minimum=1, maximum=64
+    )
+    outage_seconds: float = option(300.0, "Stop once a service has failed this long.", minimum=0)
+    cache_dir: str = option("", "For indexes and remote results; by default ~/.cache/marsjax.")
+
+    @functools.cached_property
+    def functions(self) -> dict[str, Callable[..., Any]]:
+        """Each chosen tool by name, and "judge" if there is one. The first use checks them all."""
+        found: dict[str, Callable[..., Any]] = {}
+        for name in self.tools:
+            build = self._python if name == "python" else functools.partial(self._search, name)
+            found[name] = getattr(self, f"{name}_tool") or build()
+        if self.judge_url or self.judge_model:
+            found["judge"] = self._judge()
+        return found
+
+    def _python(self) -> PythonTool:
+        tool = PythonTool(
+            self.python_seconds, self.python_memory_mb * 2**20, not self.unsandboxed_python
+        )
+        tool.check(
+            ". Leave python out of --tools, or pass --unsandboxed_python to run the model's code "
+            "with your own rights"
+        )
+        return tool
+
+    def _search(self, name: str) -> Search:
+        backend, scholar = self.search_backend, name == "scholar"
+        on_the_web = backend in ("serper", "searxng")
+        require(on_the_web or not scholar, "scholar needs --search_backend=serper or searxng")
+        if backend == "local":
+            require(not self.search_url, "--search_url needs a --search_backend other than local")
+            require(self.corpus, "search needs --corpus, or another --search_backend")
+            return open_corpus(self.corpus, cache_root(self.cache_dir)).search
+
+        url, headers = self.search_url, {}
+        if backend == "serper":
+            url, headers = (
+                url or remote_search.SERPER_URL,
+                {"X-API-KEY": key_from("SERPER_API_KEY")},
+            )
+            require(headers["X-API-KEY"], "--search_backend=serper needs SERPER_API_KEY to be set")
+        service = self._service("--search_url", url, headers)
+        if not on_the_web:
+            service.check(lambda: remote_search.retrieve(service, "water", 1))
+            return functools.partial(remote_search.retrieve, service)
+
+        engine = remote_search.serper if backend == "serper" else remote_search.searxng
+        service.check(lambda: engine(service, "water", 1, scholar))
+        pages = Pages(ResultCache(cache_root(self.cache_dir)), self.request_seconds)
+        threads = concurrent.futures.ThreadPoolExecutor(self.request_concurrency, "marsjax-page")
+
+        def search_the_web(query: str, count: int) -> list[dict[str, Any]]:
+            results = engine(service, query, count, scholar)
+            return (
+                remote_search.with_pages(results, pages, threads) if self.fetch_pages else results
+            )
+
+        return search_the_web
+
+    def _judge(self) -> Callable[[str, str, Sequence[str]], bool]:
+        require(self.judge_url and self.judge_model, "a judge needs --judge_url and --judge_model")
+        service = self._service("--judge_url", self.judge_url, bearer("JUDGE_API_KEY"))
+        ask = functools.partial(judge, service, self.judge_model)
+        service.check(lambda: ask("What is 2 + 2?", "4", ["4"]))
+        return ask
+
+    def _service(self, name: str, url: str, headers: dict[str, str]) -> Service:
+        limits = Limits(self.request_seconds, self.request_concurrency, self.outage_seconds)
+        return Service(name, url, limits, ResultCache(cache_root(self.cache_dir)), headers)

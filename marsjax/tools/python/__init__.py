@@ -1,0 +1,1 @@
+"""The Python tool: model-written code in a sandbox."""

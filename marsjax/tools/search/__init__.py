@@ -1,0 +1,1 @@
+"""Search: a local index, remote search services, and the pages that they name."""

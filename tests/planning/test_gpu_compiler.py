@@ -1,0 +1,187 @@
+"""The recipes' programs, compiled for H100s by XLA's own GPU compiler and ptxas. Nothing is run."""
+
+import json
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from marsjax import mesh as meshes
+from marsjax.engine.compilation import tune_compiler
+from marsjax.kernels import checks
+from marsjax.kernels.paged_attention import PagedShape
+from marsjax.models.lora import trainable
+from marsjax.planning import gpu_targets, hlo, traffic
+from marsjax.planning.tracing import trace_programs
+from marsjax.sampler.programs import abstract_cache
+from tests.support.commands import run_script
+from tests.support.recipes import plan_of
+
+pytestmark = [
+    pytest.mark.hopper,
+    pytest.mark.gpu_compiler,
+    pytest.mark.slow,
+    pytest.mark.usefixtures("gpu_compiler"),
+]
+
+WITH_WEIGHTS = {"rli,oi->rlo", "rlo,oi->rli", "rlo,rli->oi", "rli,rlo->io"}
+
+
+@pytest.fixture(autouse=True)
+def _as_a_run_compiles(gpu_compiler):
+    changed = "jax_disable_most_optimizations", "jax_compiler_enable_remat_pass"
+    before = {name: jax.config.values[name] for name in changed}
+    jax.config.update("jax_disable_most_optimizations", False)
+    tune_compiler(gpu_targets.compile_only_gpus("h100:1"))
+    yield
+    for name, value in before.items():
+        jax.config.update(name, value)
+
+
+def compiled(traced):
+    return traced.lower().compile(gpu_targets.COMPILER_OPTIONS)
+
+
+def on_h100s(flags, count):
+    config, blueprint = plan_of(flags, gpu_targets.compile_only_gpus(f"h100:{count}"))
+    return config, blueprint, trace_programs(blueprint, config.learner.mini_batches)
+
+
+def kernels_of(module):
+    return {each.mosaic_kernel for each in module.instructions()} - {None}
+
+
+def device_bytes(arrays):
+    leaves = jax.tree.leaves(arrays)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def assert_decoding_is_lean(module, blueprint):
+    instructions = list(module.instructions())
+    in_layers = [each for each in instructions if "apply_layer" in each.scopes]
+    assert in_layers and not [each.name for each in in_layers if each.waits_for_host]
+    assert not [each.name for each in instructions if ".remat" in each.name]
+    # A bfloat16 scatter whose indices may repeat is a loop of compare-and-swap.
+    writes = [each for each in in_layers if each.opcode == "scatter"]
+    assert len(writes) == blueprint.sampler.model.layers
+    assert all("unique_indices=true" in each.attributes for each in writes)
+
+
+@pytest.mark.parametrize("count", [1, 8])
+def test_every_program_keeps_its_shardings_and_its_memory(count, recipe):
+    # A cache as large as at full depth, which is what made XLA rematerialise.
+    flags = [*recipe("gpu", num_hidden_layers=2), "--cache_tokens=8300000", "--kl_weight=0.1"]
+    _, blueprint, traced = on_h100s(flags, count)
+    master, cache = trainable(blueprint.learner.weights), abstract_cache(blueprint.sampler)
+    donated = {
+        "gradient": master,
+        "step": (master, master, master),
+        **dict.fromkeys(("prefill", "copy", "decode"), cache),
+    }
+    modules, replicated = {}, meshes.replicated(blueprint.learner.mesh)
+    assert len(traced) == 7
+    for name, program in traced.items():
+        program = compiled(program)
+        modules[name] = hlo.Module(program.as_text())
+        kept = jax.tree.leaves(
+            blueprint.sampler.weights if name == "refresh" else donated.get(name)
+        )
+        outputs = zip(
+            *map(jax.tree.leaves, (program.output_shardings, program.out_info)), strict=True
+        )
+        for index, (sharding, array) in enumerate(outputs):
+            wanted = kept[index].sharding if index < len(kept) else replicated
+            assert sharding.is_equivalent_to(wanted, array.ndim), (name, index)
+        assert program.memory_analysis().alias_size_in_bytes >= device_bytes(donated.get(name)), (
+            name
+        )
+
+    assert_decoding_is_lean(modules["decode"], blueprint)
+    assert kernels_of(modules["decode"]) == kernels_of(modules["prefill"]) == {"paged_attention"}
+    assert kernels_of(modules["score"]) == {"tree_attention_forward"}
+    assert {"tree_attention_dq", "tree_attention_dkv"} < kernels_of(modules["gradient"])
+    # Scores reach memory only through a product of XLA's, and every one of those has a weight.
+    for name in ("prefill", "gradient"):
+        scopes = {scope for each in modules[name].instructions() for scope in each.scopes}
+        assert set() < {scope.split(":")[-1] for scope in scopes if "->" in scope} <= WITH_WEIGHTS
+
+
+def test_decoding_at_full_depth_moves_little_but_the_weights_and_the_cache(recipe):
+    config, blueprint, traced = on_h100s(recipe("gpu"), 1)
+    module = hlo.Module(compiled(traced["decode"]).as_text())
+    load = traffic.typical_loads(blueprint, config.system)["decode"]
+    assert load.least < load.bytes_moved(module) < 1.15 * load.least
+    assert_decoding_is_lean(module, blueprint)
+
+
+def test_two_layers_of_the_30b_model_form_no_array_for_every_expert(recipe):
+    flags = [*recipe("marsrl_30b", num_hidden_layers=2), "--mesh=auto"]
+    _, blueprint, traced = on_h100s(flags, 1)
+    model = blueprint.learner.model
+    for name, tokens in (("gradient", 16_384), ("prefill", 2048), ("decode", 32)):
+        module = hlo.Module(compiled(traced[name]).as_text())
+        assert "grouped_product" in kernels_of(module)
+        rows = tokens * model.experts_per_token
+        shapes = {array.shape for each in module.instructions() for array in each.results}
+        assert (rows, model.hidden_size) in shapes
+        wide = [s for s in shapes if {model.hidden_size, model.mlp_size} & set(s)]
+        assert not [s for s in wide if {rows, model.experts} < set(s) or rows * model.experts in s]
+
+
+def test_ptxas_spills_no_register_and_serialises_no_product(monkeypatch, capfd):
+    mesh = meshes.make_mesh({}, gpu_targets.compile_only_gpus("h100:1"))
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    monkeypatch.setattr(checks, "one_device", lambda: mesh)
+    monkeypatch.setattr(
+        checks, "normal", lambda dtype, *shapes: tuple(jnp.zeros(s, dtype) for s in shapes)
+    )
+    bfloat16, cases = jnp.bfloat16, []
+    for head_dim, page_size in ((128, 64), (64, 16)):
+        shape = PagedShape(page_size, 6, 2, head_dim)
+        cases.append(checks.packed_attention_case(6, 2, head_dim, 3000, bfloat16))
+        for cache_dtype in (bfloat16, jnp.float8_e4m3fn):
+            cases.append(checks.decode_case(shape, 8, 2000, bfloat16, cache_dtype))
+        cases.append(checks.prefill_case(shape, 100, 2000, bfloat16, bfloat16))
+    cases += [checks.experts_case(4, 2, 256, 128, tokens, bfloat16) for tokens in (8, 1000)]
+    for case in cases:
+        inputs = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=meshes.replicated(mesh)),
+            jax.device_put((case.values, case.indices)),
+        )
+        compiled(jax.jit(case.function, static_argnums=0).trace("hopper", *inputs))
+        report = "".join(capfd.readouterr())
+        spills = re.findall(r"(\d+) bytes spill stores, (\d+) bytes spill loads", report)
+        assert set(spills) == {("0", "0")} and "serialized" not in report, report
+
+
+def test_a_deterministic_gradient_has_no_atomic_sums(recipe, tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", f"--xla_dump_to={tmp_path} --xla_dump_hlo_module_re=gradient")
+    flags = *recipe("gpu", num_hidden_layers=1), "--topology=h100:1", "--deterministic"
+    result = run_script("launch/plan.py", *flags, "--compilation_cache=none", optimized=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    [text] = tmp_path.glob("*add_gradient*gpu_after_optimizations.txt")
+    instructions = list(hlo.Module(text.read_text()).instructions())
+    sums = [each for each in instructions if each.opcode == "scatter" and each.bytes > 2**20]
+    assert instructions and all("unique_indices=true" in each.attributes for each in sums)
+
+
+@pytest.mark.parametrize(("topology", "kernels"), [("h200:1", ["paged_attention"]), ("a100:2", [])])
+def test_plan_prints_and_writes_a_gpus_figures(topology, kernels, recipe, tmp_path):
+    flags = *recipe("gpu", num_hidden_layers=1), f"--output={tmp_path / 'plan.json'}"
+    result = run_script("launch/plan.py", *flags, f"--topology={topology}", optimized=True)
+    assert result.returncode == 0 and "It fits" in result.stdout, result.stderr[-3000:]
+    figures = json.loads((tmp_path / "plan.json").read_text())
+    programs = figures["programs"]
+    assert programs["decode"]["kernels"] == kernels
+    for name, each in programs.items():
+        assert each["moved_gib"] > 0.99 * each["least_moved_gib"] > 0, name
+    update = figures["sampling_seconds"] + figures["learning_seconds"]
+    assert figures["chip_hours"] == pytest.approx(int(topology[-1]) * 500 * update / 3600)
+    assert figures["sampling_parts_seconds"]["prefill_again"] > 0
+
+
+def test_plan_refuses_a_model_that_one_card_cannot_train(recipe):
+    result = run_script("launch/plan.py", *recipe("mars_8b"), "--mesh=auto", "--topology=h100:1")
+    assert result.returncode == 1 and "which have 73; use more devices" in result.stderr

@@ -1,0 +1,189 @@
+"""Each recipe's own programs, compiled for TPUs, and lowered for them and CUDA. Nothing is run."""
+
+import base64
+import inspect
+import json
+import re
+
+import jax
+import pytest
+from jax.experimental.pallas import tpu as pltpu
+
+from marsjax import MarsjaxError
+from marsjax.models.decoder import weight_shapes
+from marsjax.models.source import open_outline
+from marsjax.planning import estimates
+from marsjax.planning.tpu_targets import parse_topology
+from marsjax.planning.tracing import trace_programs
+from tests.support.commands import needs_tpu_compiler, run_script
+from tests.support.recipes import plan_of
+
+
+def blueprint_of(flags, devices):
+    return plan_of(flags, jax.devices()[:devices])[1]
+
+
+def assert_tpu_kernels(name, gradient, decode):
+    for kernel in ("logprobs_forward", "logprobs_backward", "splash_mha_fwd", "splash_mha_dkv"):
+        assert kernel in gradient
+    assert ("ragged_paged_attention" in decode) == (name != "quickstart")
+
+
+@pytest.mark.slow
+@pytest.mark.recipes
+@needs_tpu_compiler
+@pytest.mark.parametrize(
+    ("name", "topology"),
+    [
+        ("marsrl_30b", "v5p:4x4x4"),
+        ("mars_8b", "v6e:4x8"),
+        ("marsrl_4b", "v4-32"),
+        ("marsrl_4b", "v6e-16"),
+        ("quickstart", "v5e:2x2"),
+    ],
+)
+def test_two_layers_of_each_recipe_compile(name, topology, recipe, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_OPTIMIZATION_LEVEL", "O1")  # less tuning, in less time
+    flags, output = recipe(name, num_hidden_layers=2), tmp_path / "plan.json"
+    target = f"--topology={topology}", f"--output={output}", "--groups_per_update=8"
+    result = run_script("launch/plan.py", *flags, *target, timeout=1400, optimized=True)
+    assert result.returncode == 0 and "It fits" in result.stdout, result.stderr[-3000:]
+    programs = json.loads(output.read_text())["programs"]
+    gradient, decode = (" ".join(programs[each]["kernels"]) for each in ("gradient", "decode"))
+    assert_tpu_kernels(name, gradient, decode)
+    assert ("ragged-dot" in decode) == ("ragged-dot" in gradient) == (name == "marsrl_30b")
+
+    # A gathered matrix would have the hidden size beside one of its other axes, or a share of it.
+    model = open_outline(str(tmp_path / "config.json")).config
+    others = {size for shape in weight_shapes(model).values() for size in shape[-2:] if size > 256}
+    shares = {size // n for size in others for n in (1, 2, 4, 8) if size // n > 256}
+
+    def gathers_weights(program):
+        shapes = programs[program]["gathered_shapes"]
+        return any(model.hidden_size in s[-2:] and set(s[-2:]) <= shares for s in shapes if s[1:])
+
+    assert gathers_weights("gradient") and not gathers_weights("decode")
+
+
+@needs_tpu_compiler
+def test_the_30b_recipe_is_refused_on_four_small_chips(recipe):
+    result = run_script("launch/plan.py", *recipe("marsrl_30b"), "--topology=v5e:2x2")
+    assert result.returncode == 1
+    assert "114 GiB on each of 4 devices, which have 16; use more devices" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "devices"), [("gpu", 1), ("marsrl_30b", 8), ("mars_8b", 8), ("mars_8b_lora", 1)]
+)
+def test_every_program_lowers_for_cuda(name, devices, recipe, monkeypatch):
+    monkeypatch.setattr("marsjax.mesh.platform", lambda mesh: "gpu")
+    blueprint = blueprint_of([*recipe(name), "--kl_weight=0.1"], devices)
+    assert blueprint.learner.dtype == "bfloat16"
+    programs = trace_programs(blueprint, mini_batches=2)
+    assert len(programs) == 7
+    length = blueprint.row_lengths[-1]
+    for program in programs.values():
+        text = program.lower(lowering_platforms=("cuda",)).as_text()
+        assert "tpu_custom_call" not in text and f"{length}x{length}x" not in text
+
+
+@pytest.fixture
+def as_if_on_v6e(monkeypatch):
+    monkeypatch.setattr("marsjax.mesh.platform", lambda mesh: "tpu")
+    chips = inspect.getmodule(pltpu.TpuInfo)
+    monkeypatch.setattr(chips, "get_device_kind", lambda: "TPU v6 lite")
+    monkeypatch.setattr(chips, "get_num_device_cores", lambda: 1)
+    yield
+    jax.clear_caches()  # Pallas remembers the chip
+
+
+@pytest.mark.parametrize("name", ["marsrl_30b", "mars_8b", "mars_8b_lora", "quickstart"])
+def test_every_program_lowers_for_tpu(name, recipe, as_if_on_v6e):
+    """As far as JAX goes without the TPU compiler: each kernel becomes a Mosaic module."""
+    blueprint = blueprint_of([*recipe(name, num_hidden_layers=2), "--kl_weight=0.1"], 8)
+    kernels = {}
+    for label, program in trace_programs(blueprint, mini_batches=2).items():
+        text = program.lower(lowering_platforms=("tpu",)).as_text()
+        kernels[label] = " ".join(re.findall(r'@tpu_custom_call.*kernel_name = "(\w+)', text))
+    assert_tpu_kernels(name, kernels["gradient"], kernels["decode"])
+    assert "logprobs_forward" in kernels["score"]
+
+
+def test_an_8_bit_cache_lowers_for_tpu(recipe, as_if_on_v6e):
+    blueprint = blueprint_of([*recipe("gpu", num_hidden_layers=1), "--kv_cache_dtype=float8"], 1)
+    decode = trace_programs(blueprint, 1)["decode"].lower(lowering_platforms=("tpu",)).as_text()
+    assert "ragged_paged_attention" in decode and "f8E4M3FN" in decode
+
+
+def test_each_of_splashs_kernels_has_an_axis_for_a_chips_two_cores(recipe, as_if_on_v6e):
+    blueprint = blueprint_of(recipe("marsrl_4b", num_hidden_layers=1), 4)
+    text = trace_programs(blueprint, 1)["gradient"].lower(lowering_platforms=("tpu",)).as_text()
+    calls = [line for line in text.splitlines() if "splash_mha" in line and "custom_call" in line]
+    bodies = [base64.b64decode(re.search(r"body\\22: ?\\22([^\\]+)", call)[1]) for call in calls]
+    assert len(bodies) >= 3 and all(b"dimension_semantics<parallel>" in body for body in bodies)
+
+
+def test_an_8_bit_cache_doubles_the_room_and_turns_importance_weights_on(recipe, monkeypatch):
+    monkeypatch.setattr("marsjax.mesh.platform", lambda mesh: "gpu")
+    monkeypatch.setattr("marsjax.engine.memory.device_memory", lambda devices: 70e9)
+    wide, narrow, unweighted = (
+        blueprint_of([*recipe("gpu"), *flags.split()], 1)
+        for flags in ("", "--kv_cache_dtype=float8", "--importance_cap=0 --kv_cache_dtype=float8")
+    )
+    assert narrow.sampler.shapes.pages == pytest.approx(2 * wide.sampler.shapes.pages, abs=2)
+    caps = [each.learner.objective.importance_cap for each in (wide, narrow, unweighted)]
+    assert caps == [0, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("v6e:4x8", ("v6e", "4x8")),
+        ("v6e-32", ("v6e", "4x8")),
+        ("v5litepod-4", ("v5e", "2x2")),
+        ("v4-32", ("v4", "2x2x4")),
+        ("V5p-128", ("v5p", "4x4x4")),
+    ],
+)
+def test_clouds_names(name, expected):
+    assert parse_topology(name) == expected
+
+
+@pytest.mark.parametrize("name", ["", "h100", "v6e-3", "v6e:4x4x4", "v4:2x2", "v3-8"])
+def test_an_unknown_topology_is_refused(name):
+    with pytest.raises(MarsjaxError, match="--topology="):
+        parse_topology(name)
+
+
+def test_estimates_worked_by_hand():
+    blueprint = blueprint_of(["--flagfile=smoke"], 1)
+    work = estimates.learner_work(blueprint, [estimates.Lengths(10, [4, 6])])
+    # Two layers of four heads of size 8; two blocks of 128; forward, again, and 2.5 backward.
+    assert work.useful_attention == 3 * 256 * (50 + 4 * 12 + 6 * 13)
+    assert work.executed_attention == 4.5 * 256 * 2 * 128**2
+
+
+def test_the_cache_takes_the_memory_that_is_left(recipe, monkeypatch):
+    def cache_bytes(memory):
+        monkeypatch.setattr("marsjax.engine.memory.device_memory", lambda devices: memory)
+        blueprint = blueprint_of(recipe("gpu"), 1)
+        shapes, held = blueprint.sampler.shapes, blueprint.resident
+        used = shapes.pages * shapes.page_size * held.cache_token
+        assert 0.9 * memory < used + held.state + held.sampler_weights < memory
+        return used
+
+    assert cache_bytes(70e9) - cache_bytes(60e9) == pytest.approx(9.7e9, rel=0.01)
+    with pytest.raises(MarsjaxError, match="use more devices"):
+        cache_bytes(24e9)
+
+
+def test_the_lora_recipes_memory_on_an_80_gb_card(recipe, monkeypatch):
+    monkeypatch.setattr("marsjax.mesh.platform", lambda mesh: "gpu")
+    monkeypatch.setattr("marsjax.engine.memory.device_memory", lambda devices: 0.92 * 79 * 2**30)
+    blueprint = blueprint_of(recipe("mars_8b_lora"), 1)
+    held, shapes = blueprint.resident, blueprint.sampler.shapes
+    gib = [round(size / 2**30, 1) for size in (held.frozen, held.state, held.gradient)]
+    assert gib == [15.3, 1.0, 0.3] and held.cache_token == 144 * 2**10
+    assert shapes.pages // shapes.pages_per_sequence == 12
+    with pytest.raises(MarsjaxError, match="--lora_rank"):
+        blueprint_of([*recipe("mars_8b_lora"), "--lora_rank=0"], 1)

@@ -1,0 +1,77 @@
+import dataclasses
+
+import pytest
+
+from marsjax import MarsjaxError, Outage, Role
+from marsjax.rollout.scripted import ScriptedSampler, play_through
+from marsjax.services.endpoint import EndpointConfig
+from marsjax.systems.svc import SolverVerifierCorrector
+from tests.support.scripted import TASK, user
+from tests.support.servers import completion, serve
+
+
+def sampler_with(server, role="solver"):
+    sampler = ScriptedSampler(lambda role, prompt, member: "Verdict: Correct")
+    players = EndpointConfig((role,), (f"{server.url}/v1",), ("other",)).players()
+    sampler.stage = dataclasses.replace(sampler.stage, endpoints=players)
+    return sampler
+
+
+def test_another_model_solves_and_ours_verifies(monkeypatch):
+    monkeypatch.setenv("ENDPOINT_API_KEY", "k")
+    system = SolverVerifierCorrector(accept_after=1)
+    with serve(lambda request: completion(r"<think>hm</think>So \boxed{4}.<|im_end|>")) as server:
+        sampler = sampler_with(server)
+        scores, _, _ = play_through(lambda ctx: system.evaluate(ctx, TASK), sampler)
+    assert scores["accuracy"] == scores["accuracy/solver"] == 1
+    assert [request.role for request in sampler.requests] == ["verifier"]
+    [prompt] = sampler.prompts("verifier")
+    assert r"So \boxed{4}." in prompt and "hm" not in prompt.split("So ")[0][-20:]
+    asked = server.requests[-1]
+    assert (asked.path, asked.headers["Authorization"]) == ("/v1/chat/completions", "Bearer k")
+    assert (asked.json["model"], asked.json["max_tokens"]) == ("other", 1024)
+    assert TASK.question in asked.json["messages"][-1]["content"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "text", "thinking", "truncated"),
+    [
+        (completion("q</q> more"), "<q>q</q>", "", False),
+        (completion("<q>q", "length"), "<q>q", "", True),
+        (completion(None, "length", reasoning_content="hm"), "", "hm", True),
+        (completion("<think>on and on", "length"), "", "on and on", True),
+        (completion("hm</think> <q>q"), "<q>q", "hm", False),
+    ],
+)
+def test_openings_stops_thinking_and_truncation(answer, text, thinking, truncated):
+    async def main(ctx):
+        role = Role("solver", stop=("</q>",))
+        first, _ = await ctx.generate(role, [user("a <|im_end|> b")], n=2, opening="<q>")
+        await ctx.generate(role, [first, {"role": "tool", "content": "seen"}])
+        return first
+
+    with serve(lambda request: answer) as server:
+        turn, _, _ = play_through(main, sampler_with(server))
+    assert (turn.text, turn.thinking, turn.truncated) == (text, thinking, truncated)
+    _, one, two, later = (request.json for request in server.requests)
+    assert one["seed"] != two["seed"] and "<|im_end|>" not in one["messages"][0]["content"]
+    assert later["messages"][1:] == [{"role": "assistant", "content": text}, user("seen")]
+
+
+def test_a_refused_request_is_an_outage_and_a_dead_server_is_found_at_the_start():
+    answers = iter([completion("hi"), (400, {}, b"too long")])
+    with serve(lambda request: next(answers, (404, {}, b""))) as server:
+        result, _, _ = play_through(
+            lambda ctx: ctx.generate(Role("solver"), [user("?")]), sampler_with(server)
+        )
+        with pytest.raises(MarsjaxError, match="HTTP 404"):
+            sampler_with(server)
+    assert isinstance(result, Outage)
+
+
+@pytest.mark.parametrize(
+    "settings", [(("a",), (), ()), ((), ("u",), ("m",)), (("a", "b", "c"), ("u", "v"), ("m",))]
+)
+def test_flags_that_do_not_go_together(settings):
+    with pytest.raises(MarsjaxError, match="--endpoint_roles goes with"):
+        EndpointConfig(*settings).players()
