@@ -32,8 +32,8 @@ from benchmarks.kernel_checks import KernelSizes, best_seconds, kernels
 from marsjax.agents.turns import Role
 from marsjax.commands.config import TrainConfig, training_flags
 from marsjax.engine.compilation import tune_compiler
-from marsjax.engine.kernel_checks import checked_blueprint
-from marsjax.engine.spec import Blueprint
+from marsjax.engine.kernel_checks import checked_spec
+from marsjax.engine.spec import EngineSpec
 from marsjax.errors import MarsjaxError, first_line, require
 from marsjax.hardware import CHIPS, Chip
 from marsjax.kernels.checks import TOLERANCE
@@ -41,7 +41,7 @@ from marsjax.learner.device import LearnerDevice
 from marsjax.learner.learner import Learner
 from marsjax.models.config import parse_config
 from marsjax.models.decoder import Weights
-from marsjax.models.source import Outline
+from marsjax.models.source import ModelSpec
 from marsjax.planning import estimates
 from marsjax.records import Reply, Request, Sample
 from marsjax.sampler.device import SamplerDevice
@@ -115,7 +115,7 @@ def time_transformers(size: Size) -> dict[str, Any] | None:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def plan_run(size: Size, flags: list[str]) -> tuple[TrainConfig, Blueprint]:
+def plan_run(size: Size, flags: list[str]) -> tuple[TrainConfig, EngineSpec]:
     limits = [
         f"--{role}_{limit}={size.prompt}"
         for role in ("solver", "verifier", "corrector")
@@ -123,21 +123,21 @@ def plan_run(size: Size, flags: list[str]) -> tuple[TrainConfig, Blueprint]:
     ]
     ours = ["--flagfile=gpu", *limits, f"--row_lengths={2 * size.prompt}", *size.flags]
     config = TrainConfig(**training_flags([*ours, *flags], TrainConfig).build())
-    never_ends = Outline(parse_config(size.model), size.vocab, frozenset({-1}))
-    blueprint = Blueprint.of(config, never_ends, jax.devices())
+    never_ends = ModelSpec(parse_config(size.model), size.vocab, frozenset({-1}))
+    spec = EngineSpec.of(config, never_ends, jax.devices())
     # One shape of each program, since each takes up to a minute to compile.
-    shapes = blueprint.sampler.shapes
+    shapes = spec.sampler.shapes
     shapes = dataclasses.replace(
         shapes, slot_buckets=shapes.slot_buckets[-1:], prefill_buckets=shapes.prefill_buckets[-1:]
     )
-    sampler = dataclasses.replace(blueprint.sampler, shapes=shapes)
-    return config, dataclasses.replace(blueprint, sampler=sampler)
+    sampler = dataclasses.replace(spec.sampler, shapes=shapes)
+    return config, dataclasses.replace(spec, sampler=sampler)
 
 
-def check_kernels(size: Size, blueprint: Blueprint) -> dict[str, dict[str, Any]]:
+def check_kernels(size: Size, spec: EngineSpec) -> dict[str, dict[str, Any]]:
     """Prints and returns each kernel's figures. One that fails does not stop the rest."""
-    dtype, rows = blueprint.learner.dtype, {}
-    for name, kernel in kernels(blueprint.learner.model, size.kernels, dtype):
+    dtype, rows = spec.learner.dtype, {}
+    for name, kernel in kernels(spec.learner.model, size.kernels, dtype):
         try:
             row = kernel.measure()
         except Exception as error:
@@ -164,8 +164,8 @@ def measure_chip(size: Size, dtype: Any) -> Chip:
     return Chip(0, flops, long.nbytes / best_seconds(lambda: total(long)))
 
 
-def random_weights(blueprint: Blueprint) -> Weights:
-    like = blueprint.learner.weights
+def random_weights(spec: EngineSpec) -> Weights:
+    like = spec.learner.weights
 
     @functools.partial(jax.jit, out_shardings={name: w.sharding for name, w in like.items()})
     def make() -> Weights:
@@ -179,10 +179,10 @@ def random_weights(blueprint: Blueprint) -> Weights:
 
 
 def decode_with_a_full_cache(
-    size: Size, blueprint: Blueprint, device: SamplerDevice
+    size: Size, spec: EngineSpec, device: SamplerDevice
 ) -> tuple[dict[str, float], list[Sample]]:
     """Returns the figures, and one group. Replies resume from random tokens that fill the cache."""
-    shapes, held, rng = blueprint.sampler.shapes, blueprint.resident, np.random.default_rng(0)
+    shapes, held, rng = spec.sampler.shapes, spec.memory, np.random.default_rng(0)
     new_tokens, room = (1 + TIMED_CHUNKS) * shapes.decode_steps, shapes.pages * shapes.page_size
     spare = new_tokens + 2 * shapes.page_size
     groups = min(shapes.slot_buckets[-1] // GROUP_SIZE, room // (size.prompt + GROUP_SIZE * spare))
@@ -211,7 +211,7 @@ def decode_with_a_full_cache(
         "replies": groups * GROUP_SIZE * shapes.replicas,
         "cache_share": cached / room,
         "tokens_per_second": counts["decoded_tokens"] / seconds,
-        "bytes_a_step": estimates.weight_bytes_read(blueprint, 1) + cached * held.cache_token,
+        "bytes_a_step": estimates.weight_bytes_read(spec, 1) + cached * held.cache_token,
     }
     return figures, [as_sample(prompts[0, 0], r, n) for n, r in enumerate(finished[0, 0])]
 
@@ -230,37 +230,37 @@ def as_sample(prompt: tuple[int, ...], reply: Reply, member: int) -> Sample:
 
 
 def take_updates(
-    size: Size, blueprint: Blueprint, learner: Learner, decoded: list[Sample]
+    size: Size, spec: EngineSpec, learner: Learner, decoded: list[Sample]
 ) -> dict[str, float]:
     """Trains on the decoded group, which compiles, and then times an update of ragged groups."""
     first = learner.update([decoded], version=1, rate=1e-6)
     role = Role("solver", max_prompt_tokens=size.prompt, max_tokens=size.prompt // 2)
-    count, rng = size.trained_groups * blueprint.sampler.shapes.replicas, np.random.default_rng(0)
+    count, rng = size.trained_groups * spec.sampler.shapes.replicas, np.random.default_rng(0)
     lengths = estimates.draw_lengths([role], count, GROUP_SIZE)
     groups = [estimates.samples_of(each, rng, size.vocab) for each in lengths]
     started = time.perf_counter()
     second = learner.update(groups, version=2, rate=1e-6)
     return {
         "seconds": time.perf_counter() - started,
-        "useful_flops": estimates.learner_work(blueprint, lengths).useful_flops,
+        "useful_flops": estimates.learner_work(spec, lengths).useful_flops,
         "logprob_gap": first["logprob_gap"],
         "grad_norm": min(first["grad_norm"], second["grad_norm"]),
         "nonfinite_steps": first["nonfinite_steps"] + second["nonfinite_steps"],
     }
 
 
-def measure_run(size: Size, config: TrainConfig, blueprint: Blueprint) -> dict[str, Any]:
+def measure_run(size: Size, config: TrainConfig, spec: EngineSpec) -> dict[str, Any]:
     """Prints and returns the figures of the real sampler and the real learner."""
-    measured = measure_chip(size, blueprint.learner.dtype)
+    measured = measure_chip(size, spec.learner.dtype)
     chip = CHIPS.get(jax.devices()[0].device_kind, measured)
     source = "measured" if chip is measured else "published"
     print(
         f"{'measured':21}{measured.flops / 1e12:.2f} TFLOP/s, {measured.bandwidth / 1e9:,.0f} GB/s"
     )
-    learning = LearnerDevice(blueprint.learner, random_weights(blueprint))
-    sampling = SamplerDevice(blueprint.sampler)
+    learning = LearnerDevice(spec.learner, random_weights(spec))
+    sampling = SamplerDevice(spec.sampler)
     sampling.load(learning.weights_for_sampling())
-    decode, group = decode_with_a_full_cache(size, blueprint, sampling)
+    decode, group = decode_with_a_full_cache(size, spec, sampling)
     sampling.unload()
     decode["floor"] = decode["replies"] * chip.bandwidth / decode["bytes_a_step"]
     print(
@@ -271,10 +271,10 @@ def measure_run(size: Size, config: TrainConfig, blueprint: Blueprint) -> dict[s
         flush=True,
     )
 
-    learner = Learner(learning, config.learner, blueprint.row_lengths)
-    update = take_updates(size, blueprint, learner, group)
+    learner = Learner(learning, config.learner, spec.row_lengths)
+    update = take_updates(size, spec, learner, group)
     update["mfu"] = update["useful_flops"] / update["seconds"] / jax.device_count() / chip.flops
-    agrees = update["logprob_gap"] <= MOST_GAP[blueprint.sampler.cache_dtype.name]
+    agrees = update["logprob_gap"] <= MOST_GAP[spec.sampler.cache_dtype.name]
     passed = agrees and update["grad_norm"] > 0 and not update["nonfinite_steps"]
     print(
         f"{'update':21}{'ok' if passed else 'WRONG':7}logprob_gap {update['logprob_gap']:.1e}; "
@@ -299,16 +299,16 @@ def main() -> int:
     if environment.has_tpu():
         jax.distributed.initialize()  # on a slice, every worker does all of this in step
     tune_compiler(jax.devices())
-    config, blueprint = plan_run(size, flags)
+    config, spec = plan_run(size, flags)
     passed = True
     if "kernels" in options.only:
-        figures["kernels"] = check_kernels(size, blueprint)
+        figures["kernels"] = check_kernels(size, spec)
         passed = all(row["passed"] for row in figures["kernels"].values())
     if "run" in options.only:
         if not passed:  # go on with whichever kernels work
-            blueprint = checked_blueprint(blueprint, config)
-        print(blueprint.describe(), flush=True)
-        figures |= measure_run(size, config, blueprint)
+            spec = checked_spec(spec, config)
+        print(spec.describe(), flush=True)
+        figures |= measure_run(size, config, spec)
         passed = passed and figures["passed"]
     figures |= {"passed": passed, "seconds": time.perf_counter() - started}
     print(json.dumps({"device": jax.devices()[0].device_kind, **figures}))

@@ -32,7 +32,7 @@ from benchmarks.trainers.work import PROMPTS, RATE, SAMPLES
 from marsjax import mesh as meshes
 from marsjax.commands.config import TrainConfig
 from marsjax.commands.train import train_flags
-from marsjax.engine.spec import Blueprint
+from marsjax.engine.spec import EngineSpec
 from marsjax.kernels.logprobs import choose_kernel, token_logprobs
 from marsjax.kernels.products import product
 from marsjax.learner.config import LearnerConfig
@@ -61,13 +61,13 @@ def rate() -> None:
         flags = {"model": MODEL, "system": "single", **SETTINGS["marsjax"][shape]}
         flags |= {"solver_max_prompt_tokens": prompt, "solver_max_tokens": reply}
         config = TrainConfig(**train_flags([f"--{k}={v}" for k, v in flags.items()]).build())
-        blueprint = Blueprint.of(config, model, jax.devices()[:1])
-        device = LearnerDevice(blueprint.learner, model.files.load(blueprint.learner.weights))
-        learner = Learner(device, config.learner, blueprint.row_lengths)
+        spec = EngineSpec.of(config, model, jax.devices()[:1])
+        device = LearnerDevice(spec.learner, model.files.load(spec.learner.weights))
+        learner = Learner(device, config.learner, spec.row_lengths)
         lengths = [Lengths(prompt, [reply] * SAMPLES)] * PROMPTS
         groups = [samples_of(each, rng, model.vocab_size) for each in lengths]
         update = functools.partial(learner.update, groups, 0, RATE)
-        useful, trials = learner_work(blueprint, lengths).useful_flops, []
+        useful, trials = learner_work(spec, lengths).useful_flops, []
         update()
         for _ in range(3):  # in turns, since a shared machine's speed drifts
             before, seconds, after = product_rate(), timed(update), product_rate()

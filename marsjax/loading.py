@@ -11,7 +11,7 @@ from marsjax.rollout.serving import LoadedSystem
 
 
 def load(run_dir: str | os.PathLike[str] | None = None, **flags: Any) -> LoadedSystem:
-    """A run's system, with its latest weights. `flags` are those of `marsjax ask`."""
+    """Returns a run's system, with its latest weights. `flags` are those of `marsjax ask`."""
     environment.prepare()
     arguments = [
         f"--{name}={json.dumps(value) if isinstance(value, list | tuple) else value}"
@@ -19,6 +19,6 @@ def load(run_dir: str | os.PathLike[str] | None = None, **flags: Any) -> LoadedS
         if value is not None
     ]
     # By name, so that importing marsjax never imports JAX.
-    loaded: LoadedSystem = importlib.import_module("marsjax.engine.inference").load(arguments)
+    loaded: LoadedSystem = importlib.import_module("marsjax.commands.load").load(arguments)
     atexit.register(loaded.close)  # or Python could end while a thread is in a device call
     return loaded

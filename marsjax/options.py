@@ -1,11 +1,30 @@
-"""Fields of configuration dataclasses that carry their own help text and bounds."""
+"""Fields of config dataclasses that carry their own help text, bounds and meaning for a run."""
 
 import dataclasses
+import enum
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from marsjax.errors import MarsjaxError
+
+
+class Trait(enum.Flag):
+    """What a flag means for a run, beyond its value. A flag with no trait counts everywhere."""
+
+    NONE = 0
+    FREE_TO_CHANGE = enum.auto()
+    """It does not tell experiments apart, so the default run folder does not depend on it."""
+    NOT_INHERITED = enum.auto()
+    """`evaluate`, `ask` and `load` do not take it from the run whose weights they use."""
+    CHANGES_NO_SCORE = enum.auto()
+    """An evaluation's stored samples still hold when it changes."""
+    GRADING_ONLY = enum.auto()
+    """It matters only to grading, so `ask` and `load` do not take it from the run."""
+    PER_HOST = enum.auto()
+    """It says how this process finds the others, so it is neither stored nor compared."""
+    ADDED_LATER = enum.auto()
+    """The first release lacked it, so it yields its name to a user's field of that name."""
 
 
 class OptionError(MarsjaxError):
@@ -26,13 +45,37 @@ def option(
     maximum: float | None = None,
     choices: Sequence[str] | None = None,
 ) -> Any:
-    """A dataclass field that becomes a flag with this help text and these bounds."""
+    """Returns a dataclass field that becomes a flag with this help text and these bounds."""
+    return flag(default, help, minimum=minimum, above=above, maximum=maximum, choices=choices)
+
+
+def flag(
+    default: Any,
+    help: str,
+    traits: Trait = Trait.NONE,
+    *,
+    minimum: float | None = None,
+    above: float | None = None,
+    maximum: float | None = None,
+    choices: Sequence[str] | None = None,
+) -> Any:
+    """Returns the field of one of marsjax's own flags: an `option` that may have traits."""
     bounds = {"minimum": minimum, "above": above, "maximum": maximum, "choices": choices}
-    return dataclasses.field(default=default, metadata={"help": help, **bounds})
+    return dataclasses.field(default=default, metadata={"help": help, "traits": traits, **bounds})
+
+
+def traits_of(owner: type, name: str) -> Trait:
+    """Returns a field's traits. A subclass that gives the field another default keeps them."""
+    traits = Trait.NONE
+    for base in owner.__mro__:
+        field = vars(base).get("__dataclass_fields__", {}).get(name)
+        if field is not None:
+            traits |= field.metadata.get("traits", Trait.NONE)
+    return traits
 
 
 class Options:
-    """Base of the frozen dataclasses whose `option` bounds are checked on construction."""
+    """Base of the frozen dataclasses whose fields' bounds are checked on construction."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):  # type: ignore[arg-type]
@@ -43,6 +86,7 @@ class Options:
 
 
 def _unmet_bound(value: Any, field: dataclasses.Field[Any]) -> str | None:
+    """Returns the bound that a value breaks, in words, or None."""
     bound = field.metadata.get
     if value is None:
         return None

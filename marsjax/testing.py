@@ -1,4 +1,4 @@
-"""Plays a system against scripted replies, for your own tests. It needs no model and no JAX."""
+"""Runs a system against scripted replies, for your own tests. It needs no model and no JAX."""
 
 import dataclasses
 from collections.abc import Callable, Coroutine
@@ -6,13 +6,15 @@ from typing import Any
 
 from marsjax.agents.context import Context
 from marsjax.agents.groups import Group
-from marsjax.rollout.scripted import ScriptedSampler, Truncated, play_through
+from marsjax.rollout.scripted import ScriptedSampler, Truncated, run_task
 
 __all__ = ["Played", "Truncated", "play"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Played:
+    """What `play` returns: the method's result, and what the system did on the way."""
+
     result: Any
     groups: list[Group]
     """As they were emitted."""
@@ -30,11 +32,11 @@ def play(
 ) -> Played:
     """Runs `method(ctx, argument)`, such as a system's `rollout` on a task, to its end.
 
-    `script(role, prompt, member)` gives each reply's text. Tools and graders really run. A token
+    `script(role, prompt, index)` gives each reply's text. Tools and graders really run. A token
     is about a byte, unless you pass a Hugging Face `tokenizer`.
     """
     sampler = ScriptedSampler(script, tokenizer)
-    result, groups, _ = play_through(lambda ctx: method(ctx, argument), sampler, serial=seed)
+    result, groups, _ = run_task(lambda ctx: method(ctx, argument), sampler, task_id=seed)
     if isinstance(result, Exception):
         raise result
     roles = dict.fromkeys(request.role for request in sampler.requests)

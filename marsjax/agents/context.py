@@ -1,6 +1,5 @@
 """All that a system may do: sample, call tools, draw random numbers, and emit groups."""
 
-import dataclasses
 import hashlib
 import json
 import math
@@ -11,40 +10,22 @@ import numpy as np
 
 from marsjax.agents.chat import Chat
 from marsjax.agents.groups import Group
-from marsjax.agents.turns import Message, Role, Turn, conversation, turn_id, turn_record
+from marsjax.agents.runtime import Call, Event, RolloutConfig, Runtime
+from marsjax.agents.turns import Message, Role, Turn, TurnRecord, conversation, turn_id
 from marsjax.errors import Outage, PromptTooLong, require
 from marsjax.records import Reply, Request, Task
-from marsjax.rollout.calls import Call
-from marsjax.rollout.episode import Episode
 from marsjax.services.endpoint import Endpoint
 
 Grader = Callable[[str, tuple[str, ...]], float]
 """(a reply's text, the accepted answers) -> a reward; True is 1 and False is 0."""
-Listener = Callable[[int, dict[str, Any]], None]
-"""Hears a task's serial number, and each turn, source, outage or refused prompt as it comes."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Stage:
-    """What all the tasks of one training run, or of one evaluation, have in common."""
-
-    chat: Chat
-    seed: str
-    longest: int
-    """The most tokens, prompt and reply together, that the engine was built for."""
-    sampling: Mapping[str, float] = dataclasses.field(default_factory=dict)
-    """Replaces every role's own settings, as in an evaluation."""
-    endpoints: Mapping[str, Endpoint] = dataclasses.field(default_factory=dict)
-    """The roles that other models play."""
-    listener: Listener | None = None
 
 
 class Context:
     """One task's handle on the engine. marsjax makes it, and hands it to the system."""
 
-    def __init__(self, episode: Episode, stage: Stage) -> None:
-        self._episode = episode
-        self._stage = stage
+    def __init__(self, runtime: Runtime, config: RolloutConfig) -> None:
+        self._runtime = runtime
+        self._config = config
         self._rng = np.random.default_rng(self._seed("rng"))
 
     async def generate(
@@ -65,44 +46,45 @@ class Context:
         """
         if n < 1 or not messages or isinstance(messages, str):
             raise ValueError("generate needs a list of messages, and n of at least 1")
+        limit = self._config.max_sequence_tokens
         require(
-            role.max_prompt_tokens + role.max_tokens <= self._stage.longest,
-            f"role {role.name!r} allows more than the {self._stage.longest} tokens that the "
+            role.max_prompt_tokens + role.max_tokens <= limit,
+            f"role {role.name!r} allows more than the {limit} tokens that the "
             "system's own roles do; make it a field of the system",
         )
         history = _with_history(tuple(messages))
-        prompt = self._stage.chat.encode(history, opening, tools)
+        prompt = self._config.chat.encode(history, opening, tools)
         if len(prompt) > role.max_prompt_tokens:
-            self._episode.counts[f"prompts_too_long/{role.name}"] += 1
-            self._tell(kind="too_long", role=role.name, tokens=len(prompt))
+            self._runtime.counts[f"prompts_too_long/{role.name}"] += 1
+            self._record(kind="too_long", role=role.name, tokens=len(prompt))
             raise PromptTooLong(
                 f"a {role.name} prompt of {len(prompt)} tokens is over {role.max_prompt_tokens}"
             )
-        number = self._episode.next_number
+        request_id = self._runtime.next_request_id
         settings: dict[str, Any] = {
             "temperature": role.temperature,
             "top_p": role.top_p,
             "top_k": role.top_k,
             "stop": role.stop,
-            **self._stage.sampling,
+            **self._config.sampling,
         }
-        key = self._episode.serial, number
-        request = Request(
-            key, role.name, prompt, n, self._seed(number), role.max_tokens, **settings
-        )
-        if endpoint := self._stage.endpoints.get(role.name):
+        key, seed = (self._runtime.task_id, request_id), self._seed(request_id)
+        request = Request(key, role.name, prompt, n, seed, role.max_tokens, **settings)
+        # The role's earlier turns in this conversation are trained again with the new ones.
+        self._runtime.hold([m for m in history if isinstance(m, Turn) and m.role == role.name])
+        if endpoint := self._config.endpoints.get(role.name):
             require(not tools, f"{role.name} has tool schemas, which an endpoint cannot be given")
             said = await self._from_endpoint(endpoint, request, history, opening)
         else:
-            replies = await self._episode.wait_for(request)
-            said = [(reply, *self._stage.chat.read(reply.tokens, opening)) for reply in replies]
+            replies = await self._runtime.wait_for(request)
+            said = [(reply, *self._config.chat.read(reply.tokens, opening)) for reply in replies]
         turns = [
-            Turn(text, thinking, request, reply, member, history, parent)
-            for member, (reply, thinking, text) in enumerate(said)
+            Turn(text, thinking, request, reply, sample_index, history, parent)
+            for sample_index, (reply, thinking, text) in enumerate(said)
         ]
-        self._episode.unemitted[number] = min(turn._reply.versions[0] for turn in turns)
-        for turn in turns if self._stage.listener else ():
-            self._tell(**_event(turn, self._stage.chat))
+        self._runtime.hold(turns)
+        if self._config.record_events:
+            self._runtime.events += [_turn_event(turn, self._config.chat) for turn in turns]
         return turns
 
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -112,98 +94,122 @@ class Context:
         `ConnectionError` or `TimeoutError`, this raises `Outage`. Any other error stops the run.
         A resumed task gets the result without the call, so rely on no change to `args`.
         """
-        outcome = await self._episode.wait_for(Call(function, args, kwargs))
-        if "outage" in outcome:
-            self._episode.counts["outages"] += 1
-            self._tell(kind="outage", error=outcome["outage"])
-            raise Outage(outcome["outage"])
-        return json.loads(outcome["value"])
+        result = await self._runtime.wait_for(Call(function, args, kwargs))
+        if "outage" in result:
+            self._record_outage(result["outage"])
+            raise Outage(result["outage"])
+        return json.loads(result["value"])
 
     async def grade(self, grader: Grader, reply: Turn | str, task: Task) -> float | None:
-        """The reward for a text or a turn's: 0 if it is empty or truncated, None on an outage."""
-        text = reply if isinstance(reply, str) else "" if reply.truncated else reply.text
-        if not text:
+        """Returns the reward for a text or a turn: 0 if it is empty or truncated.
+
+        It returns None on an outage. A grader that returns None counts as one.
+        """
+        if isinstance(reply, Turn):
+            reply = "" if reply.truncated else reply.text
+        if not reply:
             return 0.0
         try:
-            reward = await self.call(grader, text, task.answers)
+            reward = await self.call(grader, reply, task.answers)
         except Outage:
             return None
+        if reward is None:
+            self._record_outage("the grader returned None; a wrong answer should get 0")
+            return None
         require(
-            reward is None or (isinstance(reward, int | float) and math.isfinite(reward)),
+            isinstance(reward, int | float) and math.isfinite(reward),
             f"a grader must return a finite number or a bool, not {reward!r:.100}",
         )
-        return None if reward is None else float(reward)
+        return float(reward)
 
     def count_tokens(self, messages: Sequence[Message]) -> int:
-        """The length of the prompt that `generate` would make of `messages`."""
-        return len(self._stage.chat.encode(_with_history(tuple(messages))))
+        """Returns the length of the prompt that `generate` would make of `messages`."""
+        return len(self._config.chat.encode(_with_history(tuple(messages))))
 
     def tool_format(self, role: Role) -> str | None:
-        """The name "qwen" if the role's template asks for calls as JSON in <tool_call> tags."""
-        return None if role.name in self._stage.endpoints else self._stage.chat.tool_format
+        """Returns "qwen" if the role's template asks for calls as JSON in <tool_call> tags."""
+        return None if role.name in self._config.endpoints else self._config.chat.tool_format
 
     def cite(self, title: str, source: str = "") -> None:
         """Names something that the task has read, for `marsjax ask` and the transcripts."""
-        self._tell(kind="source", title=str(title), source=str(source))
+        self._record(kind="source", title=str(title), source=str(source))
 
     def count(self, name: str, amount: int = 1) -> None:
         """Adds to `count/<name>` in the next update's row of metrics."""
-        self._episode.counts[f"count/{name}"] += amount
+        self._runtime.counts[f"count/{name}"] += amount
 
     def emit(self, group: Group) -> None:
         """Hands a group to the trainer at once. The rest of the task goes on."""
         if not isinstance(group, Group):
             raise TypeError(f"emit takes a Group, from Group.score; got {type(group).__name__}")
-        self._episode.groups.append(group)
-        for turn in group.turns:
-            for each in conversation(turn):
-                self._episode.unemitted.pop(each._request.key[1], None)
+        self._runtime.emit(group)
 
     def rng(self) -> np.random.Generator:
-        """This task's generator. A system that draws from any other cannot be resumed."""
+        """Returns this task's generator. A system that draws from any other cannot be resumed."""
         return self._rng
 
     async def _from_endpoint(
         self, endpoint: Endpoint, request: Request, history: Sequence[Message], opening: str
     ) -> list[tuple[Reply, str, str]]:
-        """Its replies get this model's tokens, so that they can be counted and continued."""
+        """Returns a remote model's replies, each with its thinking and its text.
+
+        They get this model's tokens, so that they can be counted and continued.
+        """
         messages = [
             {"role": "assistant", "content": m.text} if isinstance(m, Turn) else m for m in history
         ]
-        seeds = [(request.seed + member) % 2**31 for member in range(request.n)]
+        seeds = [(request.seed + index) % 2**31 for index in range(request.n)]
         sampling = {name: getattr(request, name) for name in ("max_tokens", "temperature", "top_p")}
         said = []
         for reply in await self.call(endpoint, messages, opening, seeds, sampling, request.stop):
             thinking, text = reply["thinking"], reply["text"]
-            tokens = self._stage.chat.reply_ids(f"{thinking}\n{text.removeprefix(opening)}".strip())
+            tokens = self._config.chat.reply_ids(
+                f"{thinking}\n{text.removeprefix(opening)}".strip()
+            )
             zeros = [0] * len(tokens)
             said.append((Reply(tokens, [*zeros], zeros, reply["finish"]), thinking, text))
         return said
 
-    def _tell(self, **event: Any) -> None:
-        if self._stage.listener:
-            self._stage.listener(self._episode.serial, event)
+    def _record_outage(self, error: str) -> None:
+        self._runtime.counts["outages"] += 1
+        self._record(kind="outage", error=error)
+
+    def _record(self, **event: Any) -> None:
+        if self._config.record_events:
+            self._runtime.events.append(event)
 
     def _seed(self, purpose: int | str) -> int:
-        name = f"{self._stage.seed}/{self._episode.serial}/{purpose}".encode()
+        """Returns a seed that depends only on the run's seed, the task and `purpose`."""
+        name = f"{self._config.seed}/{self._runtime.task_id}/{purpose}".encode()
         return int.from_bytes(hashlib.blake2b(name, digest_size=8).digest())
 
 
-def _event(turn: Turn, chat: Chat) -> dict[str, Any]:
-    """Its prompt leaves out the conversation that it continues."""
-    earlier = conversation(turn)[-2:-1]
-    known = sum(len(each._request.prompt) + len(each.tokens) for each in earlier)
+def _turn_event(turn: Turn, chat: Chat) -> Event:
+    """Returns a turn's transcript entry. Its prompt leaves out the turns that it continues."""
+    record, earlier = TurnRecord.of(turn), conversation(turn)[:-1]
+    continues, shown_tokens = None, 0
+    if earlier:
+        continues = turn_id(earlier[-1])
+        shown_tokens = len(earlier[-1]._request.prompt) + len(earlier[-1].tokens)
     return {
         "kind": "turn",
-        "role": turn.role,
-        "continues": turn_id(earlier[0]) if earlier else None,
-        "prompt": chat.decode(turn._request.prompt[known:]),
-        **turn_record(turn),
+        "role": record.role,
+        "continues": continues,
+        "prompt": chat.decode(turn._request.prompt[shown_tokens:]),
+        "id": record.id,
+        "parent": record.parent_id,
+        "thinking": record.thinking,
+        "text": record.text,
+        "tokens": record.length,
+        "truncated": record.truncated,
     }
 
 
 def _with_history(messages: tuple[Message, ...]) -> tuple[Message, ...]:
-    """A turn brings its own history, which the messages before it may repeat or leave out."""
+    """Returns the messages, with the last `Turn` preceded by the whole history that it answered.
+
+    The caller may have repeated that history, or left it out.
+    """
     for index, message in reversed(list(enumerate(messages))):
         if isinstance(message, Turn):
             if index and _with_history(messages[:index]) != message._messages:

@@ -1,8 +1,7 @@
-"""Who speaks, and what was said."""
+"""Roles, their turns, and the training sample that a turn becomes."""
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -35,12 +34,13 @@ class Turn:
     thinking: str
     _request: Request = dataclasses.field(repr=False)
     _reply: Reply = dataclasses.field(repr=False)
-    _member: int = dataclasses.field(repr=False)
+    _sample_index: int = dataclasses.field(repr=False)
     _messages: tuple["Message", ...] = dataclasses.field(repr=False)
     _parent: "Turn | None" = dataclasses.field(repr=False)
 
     @property
     def role(self) -> str:
+        """The name of the role that spoke."""
         return self._request.role
 
     @property
@@ -58,41 +58,78 @@ Message = Mapping[str, str] | Turn
 """`{"role": "system" | "user" | "assistant" | "tool", "content": text}`, or an earlier turn."""
 
 
+@dataclasses.dataclass(frozen=True)
+class TurnRecord:
+    """What logs and transcripts keep of a turn."""
+
+    id: str
+    parent_id: str | None
+    role: str
+    thinking: str
+    text: str
+    length: int
+    """In tokens."""
+    truncated: bool
+
+    @classmethod
+    def of(cls, turn: Turn) -> "TurnRecord":
+        """Returns the record of a turn."""
+        return cls(
+            id=turn_id(turn),
+            parent_id=turn_id(turn._parent) if turn._parent else None,
+            role=turn.role,
+            thinking=turn.thinking,
+            text=turn.text,
+            length=len(turn.tokens),
+            truncated=turn.truncated,
+        )
+
+
+def turn_id(turn: Turn) -> str:
+    """Returns `<task id>/<request id>/<sample index>`, which is unique in a run."""
+    task_id, request_id = turn._request.key
+    return f"{task_id}/{request_id}/{turn._sample_index}"
+
+
+def oldest_version(turn: Turn) -> int:
+    """Returns the version of the policy that sampled a turn's first token."""
+    return turn._reply.versions[0]
+
+
 def conversation(turn: Turn) -> list[Turn]:
-    """The turns whose tokens `turn` continues, oldest first, and then itself."""
+    """Returns the turns whose tokens `turn` continues, oldest first, and then itself."""
     earlier = [message for message in turn._messages if isinstance(message, Turn)]
     return [*earlier, turn]
 
 
-def turn_id(turn: Turn) -> str:
-    return "/".join(map(str, (*turn._request.key, turn._member)))
-
-
-def turn_record(turn: Turn) -> dict[str, Any]:
-    """What logs and transcripts hold of every turn."""
-    return {
-        "id": turn_id(turn),
-        "parent": turn._parent and turn_id(turn._parent),
-        "thinking": turn.thinking,
-        "text": turn.text,
-        "tokens": len(turn.tokens),
-        "truncated": turn.truncated,
-    }
+def trained_turns(turn: Turn) -> list[Turn]:
+    """Returns the turns that carry loss when `turn` is trained: its own role's, up to itself."""
+    return [each for each in conversation(turn) if each.role == turn.role]
 
 
 def to_sample(turn: Turn, reward: float, advantage: float) -> Sample:
-    """The whole conversation, with loss on every token that `turn`'s role sampled in it."""
-    own = [(t._request, t._reply) for t in conversation(turn) if t.role == turn.role]
-    routes = tuple(route for _, reply in own for route in reply.routes)
+    """Returns the whole conversation as a sample, with loss on `trained_turns(turn)`."""
+    positions: list[int] = []
+    logprobs: list[float] = []
+    versions: list[int] = []
+    temperatures: list[float] = []
+    routes: list[bytes] = []
+    for trained in trained_turns(turn):
+        request, reply = trained._request, trained._reply
+        positions += range(len(request.prompt), len(request.prompt) + len(reply.tokens))
+        logprobs += reply.logprobs
+        versions += reply.versions
+        temperatures += [request.temperature] * len(reply.tokens)
+        routes += reply.routes
     return Sample(
         role=turn.role,
         tokens=np.array([*turn._request.prompt, *turn.tokens]),
-        sampled=np.concatenate([len(q.prompt) + np.arange(len(r.tokens)) for q, r in own]),
-        logprobs=np.concatenate([reply.logprobs for _, reply in own]),
-        versions=np.concatenate([reply.versions for _, reply in own]),
-        temperatures=np.concatenate([np.full(len(r.tokens), q.temperature) for q, r in own]),
+        sampled=np.array(positions),
+        logprobs=np.array(logprobs),
+        versions=np.array(versions),
+        temperatures=np.array(temperatures),
         reward=reward,
         advantage=advantage,
         # A run that was resumed with --replay_routing changed has routes for some tokens only.
-        routes=routes if len(routes) == sum(len(reply.tokens) for _, reply in own) else (),
+        routes=tuple(routes) if len(routes) == len(positions) else (),
     )

@@ -1,79 +1,113 @@
-"""A run's settings, gathered from the parts that they configure."""
+"""The whole config of each command that runs a system, gathered from the parts that it configures.
+
+Each field of a whole config is a part: a dataclass whose own fields are flags.
+"""
 
 import dataclasses
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from marsjax.agents.system import System, roles_of
-from marsjax.data.task_sets import TaskConfig
-from marsjax.engine.hosts import HostConfig
+from marsjax.data.task_sets import Columns, TaskConfig
+from marsjax.engine.cluster import HostConfig
+from marsjax.engine.config import DeviceConfig, EngineConfig, InferenceConfig
 from marsjax.errors import MarsjaxError, require
-from marsjax.flags import flagfiles
-from marsjax.flags.parser import Flags, peek
+from marsjax.evaluation.config import EvalSampling
+from marsjax.evaluation.samples import MAX_SAMPLES
 from marsjax.grpo import Objective
-from marsjax.kernels import experts
 from marsjax.learner.config import LearnerConfig, OptimizerConfig
 from marsjax.models.lora import LoraConfig
-from marsjax.options import Options, option
+from marsjax.options import Options, Trait, flag
 from marsjax.report.page import ReportConfig
-from marsjax.rollout.pipeline import PipelineConfig
+from marsjax.rollout.config import PipelineConfig
 from marsjax.sampler.config import SamplerConfig
-from marsjax.store.checkpoints import CheckpointConfig
+from marsjax.services.endpoint import EndpointConfig
+from marsjax.store.checkpoint_folder import CheckpointConfig
 from marsjax.training.profiling import ProfileConfig
+from marsjax.training.validation import ValidationConfig
 
 
 @dataclasses.dataclass(frozen=True)
-class PolicyConfig(Options):
-    """What training and every use of a trained model have in common."""
+class PolicyFlags(Options):
+    """Which system runs, on which model."""
 
-    system: str = option("svc", "single, svc, research, module:Class or file.py:Class.")
-    model: str = option("", "A Hugging Face name or folder, or tiny for a built-in random model.")
-    seed: int = option(0, "Seeds the data order and all sampling.", minimum=0, maximum=2**32 - 1)
-    mesh: str = option("auto", "auto, or sizes of data, fsdp, expert and tensor: fsdp=4,tensor=2.")
-    dtype: str = option(
-        "auto",
-        "For compute; auto is float32 on a CPU and bfloat16 elsewhere. Weights stay float32.",
-        choices=("auto", "float32", "bfloat16"),
+    system: str = flag("svc", "single, svc, research, module:Class or file.py:Class.")
+    model: str = flag(
+        "",
+        "A Hugging Face name or folder, or tiny for a built-in random model.",
+        Trait.NOT_INHERITED,
     )
-    experts_backend: str = option(
-        "auto", "The back end of a mixture of experts' products.", choices=experts.BACKENDS
-    )
-    compilation_cache: str = option(
-        "", "A folder or bucket for compiled programs, or none; by default under ~/.cache/marsjax."
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class RunConfig(PolicyConfig):
-    run_dir: str = option("", "The run folder; by default under runs/, named after the flags.")
-    steps: int = option(100, "Updates in all; 0 only evaluates.", minimum=0)
-    max_nonfinite_updates: int = option(3, "Stop after this many in a row.", minimum=1)
-
-
-@dataclasses.dataclass(frozen=True)
-class EvalSampling(Options):
-    eval_temperature: float = option(0.6, "Every role's temperature in evaluation.", minimum=0)
-    eval_top_p: float = option(0.95, "Every role's top-p in evaluation.", above=0, maximum=1)
+    seed: int = flag(0, "Seeds the data order and all sampling.", minimum=0, maximum=2**32 - 1)
 
     @property
-    def sampling(self) -> dict[str, float]:
-        return {"temperature": self.eval_temperature, "top_p": self.eval_top_p, "top_k": 0}
+    def system_name(self) -> str:
+        """The system's name without its module or file, which may move."""
+        return self.system.rpartition(":")[2]
 
 
 @dataclasses.dataclass(frozen=True)
-class EvalConfig(EvalSampling):
-    eval_data: str = option(
-        "", "A task file, arithmetic_test or facts_test; with none, no evaluation."
+class RunFlags(PolicyFlags):
+    """Where a training run is kept, and how long it lasts."""
+
+    run_dir: str = flag("", "The run folder; by default under runs/, named after the flags.")
+    steps: int = flag(100, "Updates in all; 0 only evaluates.", Trait.FREE_TO_CHANGE, minimum=0)
+    max_nonfinite_updates: int = flag(3, "Stop after this many in a row.", minimum=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class SourceFlags(PolicyFlags):
+    """Whose weights are used outside training."""
+
+    run_dir: str = flag(
+        "", "A run, whose weights and flags are used; or give --model.", Trait.NOT_INHERITED
     )
-    eval_every: int = option(0, "Updates between evaluations; 0 is first and last only.", minimum=0)
-    eval_tasks: int = option(0, "Use only the first tasks of --eval_data; 0 uses all.", minimum=0)
+    step: int | None = flag(None, "A checkpoint, or 0 for untrained; else the latest.", minimum=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoringFlags(Columns):
+    """What `marsjax evaluate` scores, and which tasks it selects."""
+
+    eval_data: str = flag("", "Task files, globs or hf://datasets/ paths, as a,b.")
+    eval_tasks: int = flag(
+        0, "Use only the first tasks of each; 0 uses all.", Trait.NOT_INHERITED, minimum=0
+    )
+    samples: int = flag(1, "Tries at each task: the k of avg@k.", minimum=1, maximum=MAX_SAMPLES)
+    output: str = flag("", "The folder; by default in the run's, or under runs/.")
+    min_passes: int | None = flag(None, "Select tasks with at least this many right.", minimum=0)
+    max_passes: int | None = flag(None, "Select tasks with at most this many right.", minimum=0)
+
+    @property
+    def selected_passes(self) -> range | None:
+        """The numbers of right samples for which a task is selected, or None for no selection."""
+        if self.min_passes is None and self.max_passes is None:
+            return None
+        most = self.samples if self.max_passes is None else min(self.max_passes, self.samples)
+        return range(self.min_passes or 0, most + 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class QuestionFlags(Options):
+    """What `marsjax ask` asks, and what it shows."""
+
+    question: str = flag("", "The question. It may also follow the flags, in quotes.")
+    show_thinking: bool = flag(False, "Also show each turn's thinking.")
+
+
+@dataclasses.dataclass(frozen=True)
+class TargetFlags(Options):
+    """What `marsjax plan` compiles for."""
+
+    topology: str = flag("", "A TPU slice, as v6e:4x8 or v6e-32, or GPUs, as h100:8.")
+    output: str = flag("", "Also write the figures to this file, as JSON.")
 
 
 @dataclasses.dataclass(frozen=True)
 class SystemConfig:
-    """Each part's fields are flags, under their own names."""
+    """The parts that every command which runs a system has."""
 
-    run: PolicyConfig
+    run: PolicyFlags
+    devices: DeviceConfig
     system: System
     sampler: SamplerConfig
     hosts: HostConfig
@@ -87,35 +121,34 @@ class SystemConfig:
             pass  # a built-in need not tell its signature
         require(self.role_names, f"--system={self.run.system} has no Role among its fields")
 
-    def require_roles(self, flag: str, names: Iterable[str]) -> None:
-        roles = self.role_names
-        for name in names:
-            require(name in roles, f"--{flag}: {name!r} is not one of {', '.join(roles)}")
-
     @property
     def role_names(self) -> list[str]:
+        """The names of the system's roles, in the order of its fields."""
         return [role.name for role in roles_of(self.system)]
 
     @property
-    def sampler_backends(self) -> tuple[str, str]:
-        return self.sampler.paged_backend, self.run.experts_backend
-
-    @property
-    def longest(self) -> int:
-        """The most tokens that a prompt and its reply can come to."""
+    def max_sequence_tokens(self) -> int:
+        """The most tokens that any role's prompt and reply can come to."""
         return max(role.max_prompt_tokens + role.max_tokens for role in roles_of(self.system))
+
+    def _require_roles(self, flag_name: str, names: Iterable[str]) -> None:
+        roles = self.role_names
+        for name in names:
+            require(name in roles, f"--{flag_name}: {name!r} is not one of {', '.join(roles)}")
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainConfig(SystemConfig):
-    run: RunConfig
+    """The config of `marsjax train`."""
+
+    run: RunFlags
     tasks: TaskConfig
     pipeline: PipelineConfig
     objective: Objective
     learner: LearnerConfig
     optimizer: OptimizerConfig
     lora: LoraConfig
-    evaluation: EvalConfig
+    evaluation: ValidationConfig
     checkpoints: CheckpointConfig
     profile: ProfileConfig
     report: ReportConfig
@@ -123,14 +156,58 @@ class TrainConfig(SystemConfig):
     def __post_init__(self) -> None:
         require(self.run.model, "--model is needed; try --flagfile=quickstart")
         super().__post_init__()
-        self.require_roles("train_roles", self.pipeline.train_roles)
+        self._require_roles("train_roles", self.pipeline.train_roles)
+
+    @property
+    def engine(self) -> EngineConfig:
+        """The engine's share of the config."""
+        return EngineConfig(
+            devices=self.devices,
+            sampler=self.sampler,
+            max_sequence_tokens=self.max_sequence_tokens,
+            objective=self.objective,
+            learner=self.learner,
+            optimizer=self.optimizer,
+            lora=self.lora,
+        )
 
 
-def training_flags(arguments: Sequence[str], config: type[TrainConfig]) -> Flags:
-    """Returns the parsed flags of a command that takes all of training's."""
-    arguments = list(flagfiles.expand(arguments))
-    # With 8-bit keys and values the sampler's policy is not quite the learner's, and truncated
-    # importance weights correct the gradient for that.
-    quantised = peek(arguments, "kv_cache_dtype") == "float8"
-    defaults = {"importance_cap": "2"} if quantised else {}
-    return Flags.with_system(arguments, config, RunConfig.system, defaults=defaults)
+@dataclasses.dataclass(frozen=True)
+class PlanConfig(TrainConfig):
+    """The config of `marsjax plan`."""
+
+    target: TargetFlags
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadConfig(SystemConfig):
+    """The config of `marsjax.load`, which `evaluate` and `ask` extend."""
+
+    run: SourceFlags
+    sampling: EvalSampling
+    endpoints: EndpointConfig
+
+    def __post_init__(self) -> None:
+        require(self.run.run_dir or self.run.model, "--run_dir or --model is needed")
+        require(self.run.run_dir or self.run.step is None, "--step needs --run_dir")
+        super().__post_init__()
+        self._require_roles("endpoint_roles", self.endpoints.endpoint_roles)
+
+    @property
+    def engine(self) -> InferenceConfig:
+        """The engine's share of the config."""
+        return InferenceConfig(self.devices, self.sampler, self.max_sequence_tokens)
+
+
+@dataclasses.dataclass(frozen=True)
+class EvaluateConfig(LoadConfig):
+    """The config of `marsjax evaluate`."""
+
+    scoring: ScoringFlags
+
+
+@dataclasses.dataclass(frozen=True)
+class AskConfig(LoadConfig):
+    """The config of `marsjax ask`."""
+
+    asked: QuestionFlags

@@ -11,13 +11,15 @@ from etils import epath
 from marsjax import storage
 from marsjax.data.corpus import INDEX_MANIFEST, Corpus
 from marsjax.errors import require
-from marsjax.flags.parser import Flags
+from marsjax.flags.command_line import Flags
 from marsjax.options import Options, option
 from marsjax.tools.search.index import build_index, report_problems
 
 
 @dataclasses.dataclass(frozen=True)
 class IndexConfig(Options):
+    """The flags of `marsjax index`."""
+
     corpus: str = option(
         "", "JSON Lines, JSON, CSV, TSV, parquet, text, Markdown, HTML or PDF, or a folder."
     )
@@ -26,6 +28,7 @@ class IndexConfig(Options):
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Runs the command."""
     flags = Flags(arguments, {"index": IndexConfig})
     if flags.wants_help:
         print(flags.help())

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from marsjax import storage
 from marsjax.errors import require
-from marsjax.flags.parser import Flags
+from marsjax.flags.command_line import Flags
 from marsjax.options import option
 from marsjax.report.page import Page, ReportConfig
 from marsjax.store.run_folder import existing_run, folder_path
@@ -13,11 +13,14 @@ from marsjax.store.run_folder import existing_run, folder_path
 
 @dataclasses.dataclass(frozen=True)
 class ReportCommand(ReportConfig):
+    """The flags of `marsjax report`."""
+
     run_dir: str = option("", "The run folder.")
     output: str = option("", "The page's file; by default, report.html in the run folder.")
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Runs the command."""
     flags = Flags(arguments, {"report": ReportCommand})
     if flags.wants_help:
         print(flags.help())

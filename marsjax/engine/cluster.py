@@ -1,45 +1,105 @@
-"""Which of a node's GPUs a task of Slurm or Open MPI uses. JAX would give each task one."""
+"""Joins the other hosts of a run, and makes sure that all of them leave together."""
 
-import glob
-import os
+import contextlib
+import dataclasses
 import re
+import traceback
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 
-from marsjax.training import progress as display
+from marsjax import environment
+from marsjax.engine.hosts import STALL_SECONDS, Hosts
+from marsjax.engine.node_gpus import use_node_gpus
+from marsjax.errors import MarsjaxError, first_line, require
+from marsjax.options import Options, Trait, flag
+
+_HEARTBEAT_SECONDS = 100
 
 
-def claim_cards() -> None:
-    """Gives a node's only task all of its cards, and names the cards that several leave idle.
+@dataclasses.dataclass(frozen=True)
+class HostConfig(Options):
+    """The flags by which a process finds the others."""
 
-    Call it after `jax.distributed.initialize`, and before JAX looks for devices.
+    coordinator: str = flag(
+        "auto",
+        "auto joins a TPU slice's other hosts; none is one host; cluster asks Slurm, MPI or "
+        "Kubernetes; or the host:port of the process whose --process_index is 0.",
+        Trait.PER_HOST,
+    )
+    process_count: int = flag(
+        1, "With a --coordinator address: processes in all.", Trait.PER_HOST, minimum=1
+    )
+    process_index: int = flag(
+        0, "With a --coordinator address: this process's.", Trait.PER_HOST, minimum=0
+    )
+    stall_seconds: int = flag(
+        STALL_SECONDS,
+        "On many hosts, exit when no device call has ended for this long.",
+        Trait.PER_HOST,
+        minimum=5,
+    )
+
+
+@contextlib.contextmanager
+def join(config: HostConfig) -> Iterator[Hosts]:
+    """Yields the run's hosts. However one host leaves the block, the others leave too.
+
+    Enter it before JAX has looked for devices.
     """
-    tasks, cards = _tasks_on_this_node(), _visible_cards()
-    if os.environ.get("JAX_LOCAL_DEVICE_IDS") or tasks is None:
+    _initialize(config)
+    hosts = Hosts(config.stall_seconds)
+    if hosts.count == 1:
+        yield hosts
         return
-    if tasks == 1:
-        jax.config.update("jax_cuda_visible_devices", "all")
-    elif tasks < cards:
-        display.warn(
-            f"this node has {cards} GPUs and {tasks} tasks, so {cards - tasks} stay idle; "
-            "start one task for the node, or one for each GPU"
-        )
+    print(f"process {hosts.index} of {hosts.count}", flush=True)
+    failure: BaseException | None = None
+    try:
+        try:
+            yield hosts
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            if hosts.index == 0 and hosts.in_step_after(failure):
+                hosts.stop(failure)
+    except BaseException as error:
+        if hosts.stopped:
+            raise
+        if not isinstance(error, MarsjaxError):
+            traceback.print_exc()
+        hosts.abandon(f"this host or another failed: {first_line(error)}")
 
 
-def _tasks_on_this_node() -> int | None:
-    if size := os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE"):
-        return int(size)
-    # Slurm writes "2(x3),1" for three nodes of two tasks and then a node of one.
-    counts = []
-    for tasks, nodes in re.findall(
-        r"(\d+)(?:\(x(\d+)\))?", os.getenv("SLURM_STEP_TASKS_PER_NODE", "")
-    ):
-        counts += [int(tasks)] * int(nodes or 1)
-    node = int(os.environ.get("SLURM_NODEID", 0))
-    return counts[node] if node < len(counts) else None
-
-
-def _visible_cards() -> int:
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return len([card for card in listed.split(",") if card])
-    return len(glob.glob("/dev/nvidia[0-9]*"))
+def _initialize(config: HostConfig) -> None:
+    """Starts `jax.distributed`, unless this is the only host."""
+    address = config.coordinator
+    named = address not in ("auto", "none", "cluster")
+    require(
+        not named or re.fullmatch(r"\S+:\d+", address),
+        f"--coordinator={address}: expected auto, none, cluster or host:port",
+    )
+    require(named or config.process_count == 1, "--process_count needs --coordinator=host:port")
+    require(config.process_index < config.process_count, "--process_index is over --process_count")
+    if address == "none" or (address == "auto" and not environment.has_tpu()):
+        return
+    settings: dict[str, Any] = {}
+    if named:
+        settings = {
+            "coordinator_address": address,
+            "coordinator_bind_address": address if address.startswith("127.") else None,
+            "num_processes": config.process_count,
+            "process_id": config.process_index,
+            "cluster_detection_method": "deactivate",
+        }
+    jax.config.update("jax_enable_preemption_service", False)  # it would take our SIGTERM
+    try:
+        heartbeat = min(_HEARTBEAT_SECONDS, config.stall_seconds)
+        jax.distributed.initialize(heartbeat_timeout_seconds=heartbeat, **settings)
+    except (RuntimeError, ValueError, OSError) as error:
+        raise MarsjaxError(
+            f"cannot join the other hosts ({first_line(error)}); for one, pass --coordinator=none"
+        ) from error
+    if address == "cluster":
+        use_node_gpus()

@@ -13,7 +13,10 @@ _LEAST_SECONDS = 0.2  # quicker programs are compiled again
 
 
 def keep_compilations(folder: str) -> None:
-    """Before anything is compiled. "none" is off, and "" leaves JAX's own setting if it has one."""
+    """Turns on JAX's persistent compilation cache in `folder`. Call it before any compilation.
+
+    "none" turns it off, and "" leaves JAX's own setting if it has one.
+    """
     if folder == "none":
         jax.config.update("jax_enable_compilation_cache", False)
     elif folder or not jax.config.values["jax_compilation_cache_dir"]:

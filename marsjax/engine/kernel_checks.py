@@ -7,24 +7,23 @@ that a flag names is neither checked nor replaced. All hosts check together, and
 import dataclasses
 from collections.abc import Callable
 
-import numpy as np
-from jax.experimental import multihost_utils
-
-from marsjax.commands.config import SystemConfig, TrainConfig
-from marsjax.engine.spec import Blueprint
+from marsjax import console
+from marsjax.engine.config import EngineConfig, InferenceConfig
+from marsjax.engine.hosts import any_host
+from marsjax.engine.spec import EngineSpec
 from marsjax.errors import first_line
 from marsjax.kernels import checks
 from marsjax.kernels.paged_attention import choose_paged_kernel
 from marsjax.kernels.tree_attention import choose_tree_kernel
 from marsjax.sampler.programs import Setup
-from marsjax.training import progress as display
 
 # Enough to split a context, to reuse every stage of a kernel's ring, and to end in a ragged block.
 _CONTEXT, _ROW_LENGTH, _SLOTS, _PREFILL_TOKENS, _EXPERTS = 2000, 2000, 16, 256, 8
 
 
-def checked_blueprint(blueprint: Blueprint, config: TrainConfig) -> Blueprint:
-    learner, sampler = blueprint.learner, checked_sampler(blueprint.sampler, config)
+def checked_spec(spec: EngineSpec, config: EngineConfig) -> EngineSpec:
+    """Returns the spec with XLA in place of each kernel that fails its check."""
+    learner, sampler = spec.learner, checked_sampler(spec.sampler, config)
     shape, attention = sampler.attention.shape, learner.attention
 
     def cases() -> list[checks.Case]:
@@ -35,10 +34,11 @@ def checked_blueprint(blueprint: Blueprint, config: TrainConfig) -> Blueprint:
         attention = choose_tree_kernel("xla", learner.mesh, shape.head_dim, learner.dtype)
     experts = sampler.experts_backend
     learner = dataclasses.replace(learner, attention=attention, experts_backend=experts)
-    return dataclasses.replace(blueprint, learner=learner, sampler=sampler)
+    return dataclasses.replace(spec, learner=learner, sampler=sampler)
 
 
-def checked_sampler(setup: Setup, config: SystemConfig) -> Setup:
+def checked_sampler(setup: Setup, config: InferenceConfig) -> Setup:
+    """Returns the sampler's setup with XLA in place of each kernel that fails its check."""
     model, shape, dtypes = setup.model, setup.attention.shape, (setup.dtype, setup.cache_dtype)
 
     def paged_cases() -> list[checks.Case]:
@@ -56,19 +56,22 @@ def checked_sampler(setup: Setup, config: SystemConfig) -> Setup:
         table = setup.shapes.slot_buckets[-1], setup.shapes.pages_per_sequence
         attention = choose_paged_kernel("xla", setup.mesh, shape, table, *dtypes)
         setup = dataclasses.replace(setup, attention=attention)
-    if _fails("experts_backend", config.run.experts_backend, setup.experts_backend, experts_cases):
+    if _fails(
+        "experts_backend", config.devices.experts_backend, setup.experts_backend, experts_cases
+    ):
         setup = dataclasses.replace(setup, experts_backend="xla")
     return setup
 
 
 def _fails(flag: str, asked: str, chosen: str, cases: Callable[[], list[checks.Case]]) -> bool:
+    """Returns whether a Hopper kernel that "auto" chose fails on any host, and warns if so."""
     if asked != "auto" or chosen != "hopper":
         return False
     problem = _problem(chosen, cases)
     # Hosts that chose differently would run different programs in one collective.
-    if not multihost_utils.process_allgather(np.array(bool(problem))).any():
+    if not any_host(bool(problem)):
         return False
-    display.warn(
+    console.warn(
         f"the Hopper kernel of --{flag}=auto {problem or 'failed on another host'}, so this run "
         f"uses XLA, which is slower; --{flag}=xla skips this check"
     )

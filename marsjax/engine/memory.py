@@ -22,32 +22,36 @@ SPARE_SHARE = 0.03
 """Of a device's memory: for compiled code, commands and fragmentation."""
 
 
-class Resident(NamedTuple):
-    """Bytes on each device."""
+class MemoryBudget(NamedTuple):
+    """The bytes that each device holds between programs."""
 
     state: int
     """The float32 weights that train, Adam's two moments, and any reference for the KL term."""
     gradient: int
     sampler_weights: int
     cache_token: int
+    """The keys and values of one token, in all layers."""
     frozen: int
     """A base under adapters. It is among the sampler's weights, and stays during an update."""
 
     @classmethod
     def of(
         cls, model: ModelConfig, mesh: Mesh, dtype: Any, cache_dtype: Any, reference: bool
-    ) -> "Resident":
+    ) -> "MemoryBudget":
+        """Returns the budget of a model on a mesh. `reference` adds the KL term's copy."""
         held = held_weights(model, mesh, dtype)
-        master = _bytes(trainable(held))
-        copy = _bytes(trainable(abstract_weights(model, mesh, meshes.LEARNER_LAYOUT, dtype)))
+        master = _shard_bytes(trainable(held))
+        copy = _shard_bytes(trainable(abstract_weights(model, mesh, meshes.LEARNER_LAYOUT, dtype)))
         heads = 2 * model.kv_heads // mesh.shape["tensor"]
         width = model.head_dim + -model.head_dim % _lanes(mesh)
         return cls(
-            state=3 * master + reference * copy,
+            state=3 * master + (copy if reference else 0),
             gradient=master,
-            sampler_weights=_bytes(abstract_weights(model, mesh, meshes.SAMPLER_LAYOUT, dtype)),
+            sampler_weights=_shard_bytes(
+                abstract_weights(model, mesh, meshes.SAMPLER_LAYOUT, dtype)
+            ),
             cache_token=model.layers * heads * width * cache_dtype.itemsize,
-            frozen=_bytes(held) - master,
+            frozen=_shard_bytes(held) - master,
         )
 
 
@@ -62,39 +66,42 @@ def device_memory(devices: Sequence[jax.Device]) -> float:
 
 
 def affordable_tokens(
-    resident: Resident,
+    budget: MemoryBudget,
     model: ModelConfig,
     mesh: Mesh,
     sampler: SamplerConfig,
     paged_backend: str,
     memory: float,
 ) -> int:
-    """For each replica's cache. The room kept for temporaries is a bound that `plan` checks."""
+    """Returns how many tokens each replica's cache can hold on devices of `memory` bytes.
+
+    The room that it keeps for temporaries is a bound, which `marsjax plan` checks.
+    """
     if memory == math.inf:
-        return _CPU_CACHE_BYTES // resident.cache_token
+        return _CPU_CACHE_BYTES // budget.cache_token
     on_tpu = meshes.platform(mesh) == "tpu"
     routed = model.experts_per_token * mesh.shape["expert"] * model.hidden_size
     widest = max(routed, model.mlp_size, model.heads * model.head_dim)
     temporaries = (
-        (3 * resident.sampler_weights // model.layers if on_tpu else 0)  # room to lay weights out
+        (3 * budget.sampler_weights // model.layers if on_tpu else 0)  # room to lay weights out
         + 2 * _misaligned_bytes(model, mesh)
         + 24 * sampler.slots * model.vocab_size
         + 24 * max(sampler.prefill_tokens, sampler.slots) * widest
     )
-    left = (1 - SPARE_SHARE) * memory - resident.state - resident.sampler_weights - temporaries
+    left = (1 - SPARE_SHARE) * memory - budget.state - budget.sampler_weights - temporaries
     # For attention in XLA, the TPU compiler lays the whole cache out again, twice over.
     copies = 4 if paged_backend == "xla" and on_tpu else 1
-    return max(0, int(left)) // (copies * resident.cache_token)
+    return max(0, int(left)) // (copies * budget.cache_token)
 
 
-def _bytes(weights: dict[str, jax.ShapeDtypeStruct]) -> int:
+def _shard_bytes(weights: dict[str, jax.ShapeDtypeStruct]) -> int:
     return sum(
         math.prod(w.sharding.shard_shape(w.shape)) * w.dtype.itemsize for w in weights.values()
     )
 
 
 def _misaligned_bytes(model: ModelConfig, mesh: Mesh) -> int:
-    """A TPU lays a weight out again, for all layers, if its last axis is not whole lanes."""
+    """Returns the bytes of weights that a TPU copies because their last axis is not whole lanes."""
     weights = abstract_weights(model, mesh, meshes.SAMPLER_LAYOUT).values()
     shards = [w.sharding.shard_shape(w.shape) for w in weights]
     return 2 * sum(math.prod(shard) for shard in shards if shard[-1] % _lanes(mesh))

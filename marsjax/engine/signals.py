@@ -11,7 +11,10 @@ SIGNALS = signal.SIGINT, signal.SIGTERM
 
 @contextlib.contextmanager
 def stop_requests(request: Callable[[int], None]) -> Iterator[None]:
-    """A second Ctrl-C kills at once. Schedulers repeat SIGTERM, so that never does."""
+    """Within the block, passes SIGINT and SIGTERM to `request` instead of stopping.
+
+    A second Ctrl-C kills at once. Schedulers repeat SIGTERM, so that never does.
+    """
 
     def handle(number: int, frame: Any) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)

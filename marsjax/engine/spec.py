@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from marsjax import mesh as meshes
-from marsjax.commands.config import PolicyConfig, SystemConfig, TrainConfig
-from marsjax.engine import memory
+from marsjax.engine.config import DeviceConfig, EngineConfig, InferenceConfig
+from marsjax.engine.memory import MemoryBudget, affordable_tokens, device_memory
 from marsjax.errors import require
 from marsjax.kernels.experts import choose_experts_backend
 from marsjax.kernels.logprobs import choose_kernel
@@ -21,27 +21,31 @@ from marsjax.learner import programs as learner_programs
 from marsjax.models.config import ModelConfig
 from marsjax.models.decoder import weight_shapes
 from marsjax.models.lora import LoraConfig, trainable
-from marsjax.models.source import Outline
+from marsjax.models.source import ModelSpec
 from marsjax.sampler import programs as sampler_programs
 from marsjax.sampler.config import plan_shapes
 
+_BYTES_PER_PARAMETER = 16  # in float32: the weight, its gradient and Adam's two moments
+
 
 @dataclasses.dataclass(frozen=True)
-class Blueprint:
+class EngineSpec:
     """All that a run's programs are compiled for, and what its devices hold."""
 
     learner: learner_programs.Setup
     sampler: sampler_programs.Setup
     row_lengths: tuple[int, ...]
-    resident: memory.Resident
+    memory: MemoryBudget
 
     @classmethod
     def of(
-        cls, config: TrainConfig, outline: Outline, devices: Sequence[jax.Device]
-    ) -> "Blueprint":
-        model, learning = config.lora.adapt(outline.config), config.learner
-        limit = memory.device_memory(devices)
-        least = 16 * sum(map(math.prod, trainable(weight_shapes(model)).values())) / len(devices)
+        cls, config: EngineConfig, model_spec: ModelSpec, devices: Sequence[jax.Device]
+    ) -> "EngineSpec":
+        """Returns the spec of a training run, or raises an error that says what does not fit."""
+        model, learning = config.lora.adapt(model_spec.config), config.learner
+        limit = device_memory(devices)
+        parameters = sum(map(math.prod, trainable(weight_shapes(model)).values()))
+        least = _BYTES_PER_PARAMETER * parameters / len(devices)
         require(
             least < limit,
             f"weights, optimiser state and gradient take at least {least / 2**30:.0f} GiB on each "
@@ -50,24 +54,24 @@ class Blueprint:
         )
         replays = learning.replay_routing and model.experts > 0
         require(not replays or model.experts < 256, "over 255 experts need --noreplay_routing")
-        mesh, dtype = _mesh_and_dtype(config.run, model, devices)
+        mesh, dtype = _mesh_and_dtype(config.devices, model, devices)
         cache_dtype = config.sampler.cache_dtype(dtype)
         reference = bool(config.objective.kl_weight)
-        resident = memory.Resident.of(model, mesh, dtype, cache_dtype, reference)
-        held = resident.state + resident.gradient + resident.frozen
+        budget = MemoryBudget.of(model, mesh, dtype, cache_dtype, reference)
+        held = budget.state + budget.gradient + budget.frozen
         require(
             held < limit,
             f"weights, optimiser state and gradient take {held / 2**30:.1f} GiB on each device, "
             f"which has {limit / 2**30:.1f}; move devices from --mesh's data axis to its "
-            f"{'tensor' if resident.frozen else 'fsdp'} axis",
+            f"{'tensor' if budget.frozen else 'fsdp'} axis",
         )
-        sampler = _sampler(config, model, outline, mesh, dtype, resident, limit)
+        sampler = _sampler_setup(config, model, model_spec, mesh, dtype, budget, limit)
         sampler = dataclasses.replace(sampler, records_routes=replays)
         learner = learner_programs.Setup(
             model,
             mesh,
             dtype,
-            outline.vocab_size,
+            model_spec.vocab_size,
             choose_kernel(learning.loss_backend, mesh, model.hidden_size, dtype),
             config.objective,
             config.optimizer,
@@ -75,9 +79,10 @@ class Blueprint:
             choose_tree_kernel(learning.attention_backend, mesh, model.head_dim, dtype),
             sampler.experts_backend,
         )
-        return cls(learner, sampler, learning.rows_for(config.longest), resident)
+        return cls(learner, sampler, learning.rows_for(config.max_sequence_tokens), budget)
 
     def describe(self) -> str:
+        """Returns one line that names the mesh, the kernels and the sizes."""
         learner, shapes = self.learner, self.sampler.shapes
         mesh = learner.mesh
         axes = ",".join(f"{axis}={size}" for axis, size in mesh.shape.items())
@@ -92,41 +97,42 @@ class Blueprint:
         )
 
 
-def sampler_alone(
-    config: SystemConfig, outline: Outline, lora: LoraConfig, devices: Sequence[jax.Device]
+def inference_setup(
+    config: InferenceConfig, model_spec: ModelSpec, lora: LoraConfig, devices: Sequence[jax.Device]
 ) -> sampler_programs.Setup:
-    """With no learner beside it, so that the cache has that memory too."""
-    model, limit = lora.adapt(outline.config), memory.device_memory(devices)
-    mesh, dtype = _mesh_and_dtype(config.run, model, devices)
+    """Returns the setup of a sampler with no learner beside it, whose memory goes to the cache."""
+    model, limit = lora.adapt(model_spec.config), device_memory(devices)
+    mesh, dtype = _mesh_and_dtype(config.devices, model, devices)
     cache_dtype = config.sampler.cache_dtype(dtype)
-    resident = memory.Resident.of(model, mesh, dtype, cache_dtype, reference=False)
-    return _sampler(config, model, outline, mesh, dtype, resident._replace(state=0), limit)
+    budget = MemoryBudget.of(model, mesh, dtype, cache_dtype, reference=False)
+    return _sampler_setup(config, model, model_spec, mesh, dtype, budget._replace(state=0), limit)
 
 
 def _mesh_and_dtype(
-    config: PolicyConfig, model: ModelConfig, devices: Sequence[jax.Device]
+    config: DeviceConfig, model: ModelConfig, devices: Sequence[jax.Device]
 ) -> tuple[Mesh, Any]:
     mesh = meshes.make_mesh(meshes.parse_mesh(config.mesh, len(devices), model.axis_sizes), devices)
     default = "float32" if meshes.platform(mesh) == "cpu" else "bfloat16"
     return mesh, jnp.dtype(default if config.dtype == "auto" else config.dtype)
 
 
-def _sampler(
-    config: SystemConfig,
+def _sampler_setup(
+    config: InferenceConfig,
     model: ModelConfig,
-    outline: Outline,
+    model_spec: ModelSpec,
     mesh: Mesh,
     dtype: Any,
-    resident: memory.Resident,
+    budget: MemoryBudget,
     limit: float,
 ) -> sampler_programs.Setup:
-    sampling, longest = config.sampler, config.longest
+    """Returns the sampler's kernels and shapes, with as much cache as `limit` bytes leave."""
+    sampling, longest = config.sampler, config.max_sequence_tokens
     require(
         longest <= model.max_positions,
         f"a role's max_prompt_tokens and max_tokens come to {longest}, "
         f"and the model has {model.max_positions} positions",
     )
-    held = resident.state + resident.sampler_weights + longest * resident.cache_token
+    held = budget.state + budget.sampler_weights + longest * budget.cache_token
     require(
         held < limit,
         f"any learner's state, the sampler's weights and one sequence's cache take "
@@ -141,15 +147,15 @@ def _sampler(
     experts = "xla"
     if model.experts:
         sizes = model.hidden_size, model.mlp_size // tensor
-        experts = choose_experts_backend(config.run.experts_backend, mesh, *sizes, dtype)
-    tokens = memory.affordable_tokens(resident, model, mesh, sampling, paged.backend, limit)
+        experts = choose_experts_backend(config.devices.experts_backend, mesh, *sizes, dtype)
+    tokens = affordable_tokens(budget, model, mesh, sampling, paged.backend, limit)
     return sampler_programs.Setup(
         model,
         mesh,
         dtype,
-        outline.vocab_size,
+        model_spec.vocab_size,
         plan_shapes(sampling, meshes.batch_shards(mesh), longest, tokens),
-        outline.end_tokens,
+        model_spec.end_tokens,
         paged,
         cache_dtype,
         experts_backend=experts,

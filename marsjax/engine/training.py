@@ -1,91 +1,69 @@
-"""The device side of a run, on every host: a learner and a sampler that take turns with memory."""
+"""The engine of a training run, as process 0 sees it."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable
 
-import jax
-from etils import epath
-
-from marsjax.commands.config import TrainConfig
 from marsjax.engine.hosts import Hosts
-from marsjax.engine.spec import Blueprint
-from marsjax.learner.device import LearnerDevice
+from marsjax.engine.proxy import LearnerProxy, SamplerProxy
+from marsjax.engine.worker import TrainingWorker
+from marsjax.learner.config import LearnerConfig
 from marsjax.learner.learner import Learner
-from marsjax.models.lora import fresh_adapters
-from marsjax.models.source import Model
-from marsjax.records import Sample
-from marsjax.rollout.driver import Pause, no_pause
-from marsjax.sampler.device import SamplerDevice
 from marsjax.sampler.sampler import Sampler
-from marsjax.store.checkpoints import Checkpoints, Checksums, Damaged, checksums_of
+from marsjax.store.checkpoint import Checksums
+from marsjax.store.checksums import shapes_of
 
 
-class Engine:
+class TrainingEngine:
+    """A sampler and a learner that take turns with the same devices' memory, on all hosts."""
+
     def __init__(
         self,
-        config: TrainConfig,
-        model: Model,
-        blueprint: Blueprint,
-        folder: epath.Path,
+        worker: TrainingWorker,
         hosts: Hosts,
+        config: LearnerConfig,
+        row_lengths: tuple[int, ...],
+        detokenize: Callable[[list[int]], str],
     ) -> None:
-        self.checkpoints = Checkpoints(folder / "checkpoints", config.checkpoints)
+        self.worker = worker
+        self.checkpoints = worker.checkpoints
+        self.learner = Learner(LearnerProxy(worker, hosts), config, row_lengths)
         self._hosts = hosts
-        like = blueprint.learner.weights
-        weights = model.files.load(like) | fresh_adapters(like, config.run.seed)
-        self.learning = LearnerDevice(blueprint.learner, weights)
-        checksums_of(self.learning.state)  # compiled now, so that the first save need not wait
-        self.sampling = SamplerDevice(blueprint.sampler)
-        self._learner = Learner(self.learning, config.learner, blueprint.row_lengths)
-        # These are all the calls that touch a device.
-        hosts.mirror(self.sampling, *SamplerDevice.COMMANDS)
-        hosts.mirror(self.learning, "score", "add_gradient", "take_step")
-        hosts.mirror(self, "refresh_sampler", "free_sampler", "save_state", "restore_state")
+        self._detokenize = detokenize
 
-    def sampler(self, detokenize: Callable[[list[int]], str], version: int) -> Sampler:
-        return Sampler(self.sampling, detokenize, version)
+    @property
+    def slots(self) -> int:
+        """How many replies all replicas together decode at once."""
+        return self.worker.sampling.setup.shapes.slots
+
+    @property
+    def optimizer_steps(self) -> int:
+        """How many optimiser steps this process has taken. It changes whenever the weights do."""
+        return self.worker.learning.steps_taken
+
+    @property
+    def state_shapes(self) -> dict[str, list[int]]:
+        """The shape of each array of the training state, by its path in a checkpoint."""
+        return shapes_of(self.worker.learning.state)
+
+    def new_sampler(self, version: int) -> Sampler:
+        """Returns a sampler with no requests. Only one at a time may have anything in the cache."""
+        return Sampler(SamplerProxy(self.worker, self._hosts), self._detokenize, version)
 
     def refresh_sampler(self) -> None:
         """Gives the sampler the learner's present weights, and an empty cache."""
-        self.sampling.load(self.learning.weights_for_sampling())
+        self._hosts.run(self.worker, TrainingWorker.refresh_sampler)
 
     def free_sampler(self) -> None:
-        self.sampling.unload()
+        """Frees the sampler's weights and cache, to make room for an update."""
+        self._hosts.run(self.worker, TrainingWorker.free_sampler)
 
-    def update(
-        self,
-        groups: Sequence[Sequence[Sample]],
-        flat: Mapping[str, int],
-        version: int,
-        rate: float,
-        pause: Pause = no_pause,
-    ) -> dict[str, Any]:
-        self.free_sampler()
-        metrics = self._learner.update(groups, version, rate, flat, pause)
-        self.refresh_sampler()
-        return metrics
+    def checksums(self) -> Checksums:
+        """Returns the checksums of the present training state."""
+        return self._hosts.run(self.worker, TrainingWorker.checksums)
 
     def save_state(self, step: int) -> Checksums:
-        return self.checkpoints.save_state(step, self.learning.state)
+        """Starts to write the training state, and returns its checksums."""
+        return self._hosts.run(self.worker, TrainingWorker.save_state, step)
 
     def restore_state(self, step: int, checksums: Checksums) -> str | None:
-        """Says what is damaged, if any host finds anything; there is then no state to use."""
-        old, problem = self.learning.state, None
-        self.learning.state = like = jax.tree.map(_abstract, old)
-        for array in jax.tree.leaves(old):  # the devices need not have room for two states
-            if isinstance(array, jax.Array):
-                array.delete()
-        path = self.checkpoints.path / str(step) / "state"
-        try:
-            self.learning.state = self.checkpoints.read_state(step, like)
-        except Damaged as error:
-            problem = str(error)
-        if self._hosts.any(problem is not None):
-            return problem or f"{path} is damaged (another host cannot read its part)"
-        if checksums_of(self.learning.state) != checksums:
-            return f"{path} is damaged (its arrays are not those that were saved)"
-        return None
-
-
-def _abstract(array: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
+        """Loads a step's training state, and returns what is damaged, if anything is."""
+        return self._hosts.run(self.worker, TrainingWorker.restore_state, step, checksums)

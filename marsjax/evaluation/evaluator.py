@@ -1,79 +1,90 @@
-"""Scores a system on held-out tasks."""
+"""Runs `System.evaluate` on samples of tasks, and stores each transcript as it ends."""
 
 import collections
-import contextlib
 import functools
 import math
-import statistics
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from marsjax.agents.context import Context
+from marsjax.agents.runtime import Event
 from marsjax.agents.system import System
 from marsjax.errors import require
+from marsjax.evaluation.samples import task_id_of
 from marsjax.records import Task
-from marsjax.rollout.driver import Driver, Main, Pause, no_pause
+from marsjax.rollout.driver import Driver
+from marsjax.store.evaluation_folder import EvaluationFolder, SampleToRun
+
+_OPEN_TASKS_PER_SLOT = 2  # so that tasks that wait for a tool leave no slot empty
+_SCORE_TYPES = str, type(None), bool, int, float, np.number, np.bool
 
 
-def evaluate(
-    system: System,
-    tasks: Sequence[Task],
-    driver: Driver,
-    max_open_tasks: int,
-    pause: Pause = no_pause,
-) -> dict[str, Any]:
-    """`n` tasks were scored; `skipped` ones had an outage or a prompt over its limit."""
-    jobs = {serial: scoring(system, task) for serial, task in enumerate(tasks)}
-    results = dict(play_each(jobs, driver, max_open_tasks, pause))
-    scored = [results[serial] for serial in sorted(results) if is_scored(results[serial])]
-    return {"n": len(scored), "skipped": len(tasks) - len(scored), **averaged(system, scored)}
+class Evaluator:
+    """The one evaluator, for training and for `marsjax evaluate`. Call `step` until `done`."""
+
+    def __init__(
+        self,
+        system: System,
+        samples: Sequence[SampleToRun],
+        driver: Driver,
+        slots: int,
+        folder: EvaluationFolder,
+    ) -> None:
+        """`driver` must record events. `slots` is how many replies its sampler decodes at once."""
+        self._system = system
+        self._driver = driver
+        self._max_open_tasks = _OPEN_TASKS_PER_SLOT * slots
+        self._folder = folder
+        self._waiting = collections.deque(samples)
+        self._open: dict[int, SampleToRun] = {}
+        self._events: dict[int, list[Event]] = collections.defaultdict(list)
+        self._bar = tqdm(total=len(samples), desc="evaluating", leave=False, disable=None)
+
+    @property
+    def done(self) -> bool:
+        """Whether every sample has been stored."""
+        return not (self._waiting or self._open)
+
+    def step(self) -> None:
+        """Opens the samples that there is room for, decodes a chunk, and stores those that end."""
+        while self._waiting and self._driver.open_tasks < self._max_open_tasks:
+            sample = self._waiting.popleft()
+            task_id = task_id_of(sample.key)
+            self._open[task_id] = sample
+            self._driver.admit(task_id, functools.partial(_evaluate, self._system, sample.task))
+        output = self._driver.step()
+        for task_id, event in output.events:
+            self._events[task_id].append(event)
+        for task_id, result in output.results.items():
+            self._store(self._open.pop(task_id), result, self._events.pop(task_id, []))
+        self._bar.update(len(output.results))
+        self._folder.flush_if_due()
+
+    def close(self) -> None:
+        """Cancels the open samples, and writes the transcripts of those that have ended."""
+        self._bar.close()
+        self._driver.close()
+        self._folder.flush()
+
+    def _store(self, sample: SampleToRun, result: Any, events: list[Event]) -> None:
+        """Stores a sample. One that met an outage has no scores, whatever its system made of it."""
+        errors = [event["error"] for event in events if event["kind"] == "outage"]
+        if isinstance(result, Exception) and not errors:
+            errors = [str(result)]
+        if errors:
+            self._folder.add(sample, {}, errors[-1], events)
+        else:
+            self._folder.add(sample, result, None, events)
 
 
-def play_each(
-    jobs: Mapping[int, Main],
-    driver: Driver,
-    max_open_tasks: int,
-    pause: Pause = no_pause,
-    label: str | None = "evaluating",
-) -> Iterator[tuple[int, Any]]:
-    """As each job ends: its serial number, and its result or the error that ended it."""
-    waiting, left = collections.deque(jobs.items()), len(jobs)
-    bar = tqdm(total=left, desc=label, leave=False, disable=None if label else True)
-    with bar, contextlib.closing(driver):
-        while left:
-            while waiting and driver.open_tasks < max_open_tasks:
-                driver.admit(*waiting.popleft())
-            results = driver.tick(pause=pause).results
-            yield from results.items()
-            pause()
-            left -= len(results)
-            bar.update(len(results))
-
-
-def scoring(system: System, task: Task) -> Main:
-    return functools.partial(_score, system, task)
-
-
-def is_scored(result: Any) -> bool:
-    return isinstance(result, Mapping) and bool(_numbers(result))
-
-
-def averaged(system: System, results: Iterable[Mapping[str, Any]]) -> dict[str, float]:
-    scores: dict[str, list[float]] = collections.defaultdict(list)
-    for result in results:
-        for name, value in _numbers(result).items():
-            scores[name].append(value)
-    return system.summarize({name: statistics.fmean(scores[name]) for name in sorted(scores)})
-
-
-async def _score(system: System, task: Task, ctx: Context) -> dict[str, float | str | None]:
+async def _evaluate(system: System, task: Task, ctx: Context) -> dict[str, float | str | None]:
+    """Returns the system's scores for a task, with every number as a finite float or None."""
     scores = await system.evaluate(ctx, task)
-    plain = (str, type(None), bool, int, float, np.number, np.bool)
     require(
-        isinstance(scores, Mapping) and all(isinstance(v, plain) for v in scores.values()),
+        isinstance(scores, Mapping) and all(isinstance(v, _SCORE_TYPES) for v in scores.values()),
         f"evaluate must return a dict of numbers, texts and None, not {scores!r:.100}",
     )
     return {name: _plain(value) for name, value in scores.items()}
@@ -83,7 +94,3 @@ def _plain(value: Any) -> float | str | None:
     if value is None or isinstance(value, str):
         return value
     return float(value) if math.isfinite(value) else None
-
-
-def _numbers(result: Mapping[str, Any]) -> dict[str, float]:
-    return {name: value for name, value in result.items() if isinstance(value, float)}

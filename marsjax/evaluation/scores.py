@@ -1,115 +1,117 @@
-"""From k samples of each task: avg@k, pass@k and majority vote, each with a 95% interval."""
+"""A task file's scores, from its stored samples, with an account of all that was not scored."""
 
 import collections
-import math
+import dataclasses
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
 from marsjax.agents.system import System
-from marsjax.evaluation.evaluator import averaged
-from marsjax.graders.math.grader import grade_math
-from marsjax.graders.qa import grade_exact, grade_f1
-
-_Z = statistics.NormalDist().inv_cdf(0.975)
-_ORDERS = 64
-_SAME_ANSWER = {grade_math: grade_math, grade_exact: grade_exact, grade_f1: grade_exact}
-
-Samples = Sequence[Mapping[str, Any]]
-"""One task's transcripts, each with its `scores` and its `tokens` by role."""
+from marsjax.evaluation.samples import sample_keys
+from marsjax.records import Task
+from marsjax.store.evaluation_folder import EvaluationFolder, SampleResult
 
 
-def summary(system: System, tasks: Sequence[Samples]) -> dict[str, Any]:
-    """Of tasks that all have the same number of samples."""
-    samples = [sample for task in tasks for sample in task]
-    spent = sum((collections.Counter(s["tokens"]) for s in samples), collections.Counter[str]())
-    means = averaged(system, (sample["scores"] for sample in samples))
-    whole, answerers = spent.total() / len(samples), {}
-    for name in ("system", *sorted(spent)):
-        suffix = "" if name == "system" else f"/{name}"
-        if scored := [task for task in tasks if all(_has(s, f"accuracy{suffix}") for s in task)]:
-            cost = means.get(f"length{suffix}") if suffix else whole
-            answerers[name] = _answerer(system, scored, suffix, cost, whole)
-    by_role = {role: count / len(samples) for role, count in sorted(spent.items())}
-    return {"answerers": answerers, "tokens": by_role, "means": means}
+@dataclasses.dataclass(frozen=True)
+class FileScores:
+    """The scores of one file's tasks.
 
-
-def passes(task: Samples) -> int:
-    """How many samples were right: the whole system's, or if it did not play, its first role's."""
-    names = [name for name in task[0]["scores"] if name.partition("/")[0] == "accuracy"]
-    return sum((sample["scores"].get(min(names, default="")) or 0) >= 1 for sample in task)
-
-
-def interval(shares: Sequence[float], most_trials: int) -> dict[str, float]:
-    """Wilson's, for as many trials as the spread between tasks is worth (Kish's effective size)."""
-    mean, trials = statistics.fmean(shares), float(len(shares))
-    if (variance := statistics.pvariance(shares)) > 0:
-        trials = min(most_trials, trials * mean * (1 - mean) / variance)
-    pull = _Z**2 / trials
-    centre = (mean + pull / 2) / (1 + pull)
-    half = math.sqrt(pull * mean * (1 - mean) + pull**2 / 4) / (1 + pull)
-    return {"mean": mean, "low": max(0.0, centre - half), "high": min(1.0, centre + half)}
-
-
-def vote(ballots: Sequence[int], right: Sequence[bool], voters: int) -> float:
-    """The chance that this many of the samples elect a right answer. A ballot of -1 abstains.
-
-    Ties are drawn by lot. With fewer voters than samples, it is a mean over seeded draws in which
-    every sample takes part equally often.
+    A sample that met an outage is never scored as wrong: its task is skipped. But a grader may
+    fail mostly on wrong answers, so each accuracy then also has a lower bound, which does count
+    those samples as wrong.
     """
-    count, rng = len(ballots), np.random.default_rng(0)
-    orders = [rng.permutation(count).tolist() for _ in range(-(-_ORDERS // count))]
-    draws = [(2 * order)[at : at + voters] for order in orders for at in range(count)]
-    outcomes = []
-    for draw in draws if voters < count else draws[:1]:
-        tally = collections.Counter(ballots[at] for at in draw if ballots[at] >= 0)
-        most = max(tally.values(), default=-1)
-        winners = [right[at] for at in draw if tally[ballots[at]] == most]
-        outcomes.append(statistics.fmean(winners or [0]))
-    return statistics.fmean(outcomes)
+
+    scored: list[tuple[Task, list[SampleResult]]]
+    """The tasks whose samples all have scores, each with those samples."""
+    skipped: int
+    """How many other tasks there are."""
+    outages: int
+    """How many samples met an outage."""
+    means: dict[str, float]
+    lower_bounds: dict[str, float]
+    """`accuracy_lower_bound[/role]`, for each accuracy that some samples lack."""
+    warnings: list[str]
+
+    @property
+    def counts(self) -> dict[str, Any]:
+        """The numbers of tasks scored and skipped, and of outages, as logs name them."""
+        return {"n": len(self.scored), "skipped": self.skipped, "outages": self.outages}
 
 
-def _has(sample: Mapping[str, Any], name: str) -> bool:
-    return sample["scores"].get(name) is not None
+def score_file(
+    system: System, tasks: Sequence[Task], samples: int, folder: EvaluationFolder
+) -> FileScores:
+    """Returns the scores of `samples` samples of each task, all of which the folder must hold."""
+    scored, all_results = [], []
+    for task in tasks:
+        results = [folder.results[key] for key in sample_keys(system, task, samples)]
+        all_results += results
+        if all(result.numbers for result in results):
+            scored.append((task, results))
+    scored_results = [result for _, results in scored for result in results]
+    return FileScores(
+        scored=scored,
+        skipped=len(tasks) - len(scored),
+        outages=sum(result.outage for result in all_results),
+        means=system.summarize(_means(scored_results)) if scored else {},
+        lower_bounds=_lower_bounds(all_results),
+        warnings=_warnings(all_results),
+    )
 
 
-def _answerer(
-    system: System, tasks: Sequence[Samples], suffix: str, cost: float | None, whole: float
-) -> dict[str, Any]:
-    right = [[sample["scores"][f"accuracy{suffix}"] >= 1 for sample in task] for task in tasks]
-    count, samples = len(tasks), len(tasks[0])
-    row: dict[str, Any] = {
-        "n": count,
-        "avg": interval([statistics.fmean(task) for task in right], count * samples),
-        "pass": interval([float(any(task)) for task in right], count),
-        "tokens": cost,
-    }
-    if not any(_has(sample, f"answer{suffix}") for task in tasks for sample in task):
-        return row
-    texts = ([sample["scores"].get(f"answer{suffix}") or "" for sample in task] for task in tasks)
-    ballots = [_ballots(system, each) for each in texts]
-
-    def by_vote(voters: int) -> dict[str, float]:
-        return interval([vote(*task, voters) for task in zip(ballots, right, strict=True)], count)
-
-    row["majority"] = by_vote(samples)
-    if suffix and cost:
-        voters = max(1, round(whole / cost))
-        row["equal_cost"] = {"voters": voters, **(by_vote(voters) if voters <= samples else {})}
-    return row
+def is_accuracy(name: str) -> bool:
+    """Returns whether a score is `accuracy` or `accuracy/<role>`."""
+    return name.partition("/")[0] == "accuracy"
 
 
-def _ballots(system: System, texts: Sequence[str]) -> list[int]:
-    """The same number for the same answer. The reference plays no part."""
-    same = next((rule for grader, rule in _SAME_ANSWER.items() if grader is system.grader), None)
-    form = "\\boxed{%s}" if same is grade_math else "%s"
-    answers = [text and system.final_answer(text) for text in texts]
-    leaders: list[str] = []
-    numbers = {"": -1}
-    for answer in filter(None, dict.fromkeys(answers)):
-        equal = (n for n, leader in enumerate(leaders) if same and same(form % answer, leader))
-        numbers[answer] = next(equal, len(leaders))
-        leaders += [answer] * (numbers[answer] == len(leaders))
-    return [numbers[answer] for answer in answers]
+def _means(results: Iterable[SampleResult]) -> dict[str, float]:
+    """Returns each score's mean over the samples that give it a number."""
+    values: dict[str, list[float]] = collections.defaultdict(list)
+    for result in results:
+        for name, value in result.numbers.items():
+            values[name].append(value)
+    return {name: statistics.fmean(values[name]) for name in sorted(values)}
+
+
+def _lower_bounds(results: Sequence[SampleResult]) -> dict[str, float]:
+    """Returns each accuracy that some samples lack, with those samples counted as wrong."""
+    names = {name for result in results for name in result.scores if is_accuracy(name)}
+    bounds = {}
+    for name in sorted(names):
+        # A scored sample that leaves the name out is one to which it does not apply.
+        relevant = [result for result in results if name in result.scores or not result.numbers]
+        values = [result.numbers[name] for result in relevant if name in result.numbers]
+        if len(values) < len(relevant):
+            bounds[name.replace("accuracy", "accuracy_lower_bound", 1)] = sum(values) / len(
+                relevant
+            )
+    return bounds
+
+
+def _warnings(results: Sequence[SampleResult]) -> list[str]:
+    """Returns a line for each way in which samples were left out of the means, or cut short."""
+    outages, other_errors = [], []
+    without_accuracy, without_turn = 0, collections.Counter[str]()
+    for result in results:
+        if result.outage:
+            outages.append(result.error)
+        elif result.error is not None:
+            other_errors.append(result.error)
+        else:
+            accuracies = [value for name, value in result.scores.items() if is_accuracy(name)]
+            without_accuracy += None in accuracies or not result.numbers
+            without_turn.update(result.prompts_too_long.keys())
+
+    left_out = "and are left out, so the true accuracy may be as low as accuracy_lower_bound"
+    total, warnings = f"of {len(results)} samples", []
+    if outages:
+        warnings.append(f"{len(outages)} {total} met an outage {left_out}: {outages[0]}")
+    if other_errors:
+        warnings.append(f"{len(other_errors)} {total} failed {left_out}: {other_errors[0]}")
+    if without_accuracy:
+        warnings.append(f"{without_accuracy} {total} got no accuracy from evaluate {left_out}")
+    for role, count in without_turn.items():
+        warnings.append(
+            f"{count} samples went on without a {role} turn, as its prompt was too long"
+        )
+    return warnings

@@ -14,7 +14,7 @@ _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE
 
 
 def expand(arguments: Sequence[str], within: tuple[Path, ...] = ()) -> Iterator[str]:
-    """Each flag file gives way to its lines, so that a later flag overrides an earlier one."""
+    """Yields the arguments with each flag file replaced by its lines. `within` are its parents."""
     remaining = iter(arguments)
     for argument in remaining:
         flag, has_value, name = argument.partition("=")
@@ -28,16 +28,18 @@ def expand(arguments: Sequence[str], within: tuple[Path, ...] = ()) -> Iterator[
 
 
 def text_of(flags: Mapping[str, str]) -> str:
-    """A value that a plain line would not keep is written `--name:="as JSON"`."""
-    return "".join(
-        f"--{name}={text}\n"
-        if text.isprintable() and text == text.strip()
-        else f"--{name}:={json.dumps(text)}\n"
-        for name, text in flags.items()
-    )
+    """Returns a flag file. A value that a plain line would not keep is `--name:="as JSON"`."""
+    written = []
+    for name, text in flags.items():
+        if text.isprintable() and text == text.strip():
+            written.append(f"--{name}={text}\n")
+        else:
+            written.append(f"--{name}:={json.dumps(text)}\n")
+    return "".join(written)
 
 
 def argument_of(line: str) -> str:
+    """Returns the command-line argument that a line of a flag file stands for."""
     name, equals, value = line.partition("=")
     if not name.endswith(":"):
         # In "--name = value" both spaces are layout. In "--name= value" it may be meant.
@@ -49,6 +51,7 @@ def argument_of(line: str) -> str:
 
 
 def _find(name: str, within: tuple[Path, ...]) -> Path:
+    """Returns a flag file by its path, its path beside the including file, or its shipped name."""
     beside = [outer.parent / name for outer in within[-1:]]
     for path in (
         Path(os.path.expanduser(name)),

@@ -26,15 +26,10 @@ _BUILT_IN: dict[str, type[System]] = {
     "svc": SolverVerifierCorrector,
     "research": Research,
 }
-# Training would accept these as a system's fields, and then the run could not be used.
-_FLAGS_OF_OTHER_COMMANDS = {
-    *("step", "samples", "output", "min_passes", "max_passes", "question", "show_thinking"),
-    *(f"endpoint_{name}" for name in ("roles", "url", "model", "seconds", "concurrency")),
-    "topology",
-}
 
 
 def find_system(name: str) -> type[System]:
+    """Returns the class that `--system` names, or an error that says what it lacks."""
     require(
         name in _BUILT_IN or ":" in name,
         f"--system={name}: expected {', '.join(_BUILT_IN)}, module:Class or file.py:Class",
@@ -53,12 +48,9 @@ def find_system(name: str) -> type[System]:
     for method in ("rollout", "answer", "evaluate"):
         is_async = inspect.iscoroutinefunction(getattr(found, method))
         require(is_async, f"--system={name}: {method} must be an async def")
-    if taken := sorted(_FLAGS_OF_OTHER_COMMANDS & found.__dataclass_fields__.keys()):
-        raise MarsjaxError(f"the system's field {taken[0]!r} is already a flag of another command")
+    field_names = {field.name for field in dataclasses.fields(found)}
     for attribute, value in vars(found).items():
-        is_setting = attribute in {field.name for field in dataclasses.fields(found)} or isinstance(
-            value, Role
-        )
+        is_setting = attribute in field_names or isinstance(value, Role)
         require(
             not is_setting or attribute in inspect.get_annotations(found),
             f"--system={name}: {attribute} needs a type annotation, or dataclasses ignore it",
@@ -67,7 +59,7 @@ def find_system(name: str) -> type[System]:
 
 
 def find_object(name: str) -> Any:
-    """`module:name` or `file.py:name`."""
+    """Imports and returns `module:name` or `file.py:name`."""
     source, _, attribute = name.rpartition(":")
     require(source and attribute, f"{name}: expected module:name or file.py:name")
     try:
@@ -79,32 +71,43 @@ def find_object(name: str) -> Any:
 
 
 def name_of(function: Any) -> str:
-    """The inverse of `find_object`, by the public name where there is one."""
+    """Returns the `module:name` that `find_object` takes, by the public name if there is one."""
     name = getattr(function, "__qualname__", type(function).__qualname__)
-    return (
-        f"{'marsjax' if getattr(marsjax, name, None) is function else function.__module__}:{name}"
-    )
+    is_public = getattr(marsjax, name, None) is function
+    return f"marsjax:{name}" if is_public else f"{function.__module__}:{name}"
 
 
 def own_code(system: System) -> list[str]:
-    """The user's files that define the system or a function in it, and their helpers, as text."""
-    values = (getattr(system, field.name) for field in dataclasses.fields(system))
-    defining = _own_files(
-        map(inspect.getmodule, (*type(system).__mro__, *filter(callable, values)))
-    )
+    """Returns the text of the user's files that a system's scores may depend on.
+
+    Those are the files that define the system or a function in its fields, and the imported
+    modules in the same folders.
+    """
+    values = [getattr(system, field.name) for field in dataclasses.fields(system)]
+    definitions = [*type(system).__mro__, *filter(callable, values)]
+    defining = _user_files(map(inspect.getmodule, definitions))
     folders = {file.parent for file in defining}
-    files = (file for file in _own_files(sys.modules.copy().values()) if file.parent in folders)
-    return sorted(file.read_text(errors="replace") for file in {*defining, *files})
+    imported = _user_files(sys.modules.copy().values())
+    files = defining | {file for file in imported if file.parent in folders}
+    return sorted(file.read_text(errors="replace") for file in files)
 
 
-def _own_files(modules: Iterable[Any]) -> set[Path]:
-    ours = {"marsjax", "__main__", *sys.stdlib_module_names}
-    attributes = (vars(module) for module in modules if isinstance(module, ModuleType))
-    files = (a.get("__file__") for a in attributes if a["__name__"].split(".")[0] not in ours)
-    return {Path(file) for file in files if file and file.endswith(".py")}
+def _user_files(modules: Iterable[Any]) -> set[Path]:
+    """Returns the Python files of the modules that are neither marsjax's nor Python's own."""
+    excluded = {"marsjax", "__main__", *sys.stdlib_module_names}
+    files = set()
+    for module in modules:
+        if not isinstance(module, ModuleType):
+            continue
+        attributes = vars(module)  # `getattr` would make a lazy module import its parts
+        file, package = attributes.get("__file__"), attributes["__name__"].split(".")[0]
+        if file and file.endswith(".py") and package not in excluded:
+            files.add(Path(file))
+    return files
 
 
 def _module(source: str) -> ModuleType:
+    """Imports a module by its name, or a file by its path."""
     if not source.endswith(".py"):
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # as `python -m` would find it

@@ -1,8 +1,8 @@
 """One update: weigh and pack the groups, send the micro-batches, and sum up what happened."""
 
 import collections
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 from tqdm import tqdm
@@ -10,14 +10,48 @@ from tqdm import tqdm
 from marsjax import mesh as meshes
 from marsjax.grpo import TokenStats
 from marsjax.learner.config import LearnerConfig
-from marsjax.learner.device import LearnerDevice
 from marsjax.learner.packing import Batch, Packed, pack, with_routes
+from marsjax.learner.programs import Setup
 from marsjax.records import Sample
 
 
-class Learner:
+class LearnerCommands(Protocol):
+    """What a learner asks of its devices: a `LearnerDevice`, or its proxy for many hosts."""
+
+    @property
+    def setup(self) -> Setup: ...
+    def score(self, batch: Batch, reference: bool = False, /) -> np.ndarray: ...
+    def add_gradient(self, batch: Batch) -> tuple[float, TokenStats]: ...
+    def take_step(self, rate: float) -> tuple[float, bool]: ...
+
+
+class Update:
+    """One update's inputs, and its metrics once a `Learner` has run it."""
+
     def __init__(
-        self, device: LearnerDevice, config: LearnerConfig, row_lengths: Sequence[int]
+        self,
+        groups: Sequence[Sequence[Sample]],
+        version: int,
+        rate: float,
+        zero_variance_samples: Mapping[str, float] | None = None,
+    ) -> None:
+        """`version` is that of the weights to be trained, and `rate` is the learning rate.
+
+        `zero_variance_samples` counts, by role, the samples of groups with equal rewards. They
+        cost no compute, but count in the denominator of `--loss_mean=role`.
+        """
+        self.groups = groups
+        self.version = version
+        self.rate = rate
+        self.zero_variance_samples = zero_variance_samples or {}
+        self.metrics: dict[str, Any] = {}
+
+
+class Learner:
+    """The host side of training: it turns groups of samples into the devices' micro-batches."""
+
+    def __init__(
+        self, device: LearnerCommands, config: LearnerConfig, row_lengths: Sequence[int]
     ) -> None:
         self._device = device
         self._config = config
@@ -28,54 +62,55 @@ class Learner:
         groups: Sequence[Sequence[Sample]],
         version: int,
         rate: float,
-        flat: Mapping[str, float] | None = None,
-        pause: Callable[[], object] = lambda: None,
+        zero_variance_samples: Mapping[str, float] | None = None,
     ) -> dict[str, Any]:
-        """Trains the weights of `version` on `groups`, and returns the update's metrics.
+        """Runs a whole `Update` of these arguments, and returns its metrics."""
+        update = Update(groups, version, rate, zero_variance_samples)
+        for _ in self.micro_batches(update):
+            pass
+        return update.metrics
 
-        `flat` counts, by role, the samples of groups with equal rewards. They cost no compute.
-        `pause` is called before each micro-batch.
+    def micro_batches(self, update: Update) -> Iterator[None]:
+        """Runs an update, and yields before each micro-batch so that the caller can save or stop.
+
+        It sets `update.metrics` when it is exhausted.
         """
-        count = min(self._config.mini_batches, len(groups))
-        share = {role: samples / count for role, samples in (flat or {}).items()}
+        count = min(self._config.mini_batches, len(update.groups))
+        shares = {role: total / count for role, total in update.zero_variance_samples.items()}
         # All are scored before the first step, which would change the old log-probs.
-        parts = [
-            self._prepare(groups[part::count], share, part > 0, pause) for part in range(count)
-        ]
-        tally, losses, steps = _Tally(version), [], []
-        with tqdm(total=sum(map(len, parts)), desc="update", leave=False, disable=None) as bar:
-            for part in parts:
+        mini_batches: list[list[Packed]] = [[] for _ in range(count)]
+        for index, mini_batch in enumerate(mini_batches):
+            for packed in self._pack(update.groups[index::count], shares):
+                yield
+                mini_batch.append(self._scored(packed, needs_old=index > 0))
+
+        tally, losses, steps = _Tally(update.version), [], []
+        total = sum(map(len, mini_batches))
+        with tqdm(total=total, desc="update", leave=False, disable=None) as bar:
+            for mini_batch in mini_batches:
                 losses.append(0.0)
-                for packed in part:
-                    pause()
+                for packed in mini_batch:
+                    yield
                     loss, stats = self._device.add_gradient(self._routed(packed))
                     losses[-1] += loss
                     tally.add(packed, stats)
                     bar.update()
-                steps.append(self._device.take_step(rate))
-        return {
+                steps.append(self._device.take_step(update.rate))
+        update.metrics = {
             "loss": float(np.mean(losses)),
             "grad_norm": float(np.mean([norm for norm, _ in steps])),
             "nonfinite_steps": sum(not finite for _, finite in steps),
-            "learning_rate": rate,
+            "learning_rate": update.rate,
             **tally.metrics(),
         }
 
-    def _prepare(
-        self,
-        groups: Sequence[Sequence[Sample]],
-        flat: Mapping[str, float],
-        needs_old: bool,
-        pause: Callable[[], object],
-    ) -> list[Packed]:
+    def _pack(
+        self, groups: Sequence[Sequence[Sample]], zero_variance_samples: Mapping[str, float]
+    ) -> Iterator[Packed]:
         samples = [sample for group in groups for sample in group]
-        weights = token_weights(samples, self._config.loss_mean, flat)
+        weights = token_weights(samples, self._config.loss_mean, zero_variance_samples)
         rows = meshes.batch_shards(self._device.setup.mesh)
-        scored = []
-        for packed in pack(samples, weights, self._row_lengths, rows):
-            pause()
-            scored.append(self._scored(packed, needs_old))
-        return scored
+        yield from pack(samples, weights, self._row_lengths, rows)
 
     def _scored(self, packed: Packed, needs_old: bool) -> Packed:
         batch = packed.batch

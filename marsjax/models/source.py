@@ -23,7 +23,7 @@ _ABOUT_THE_FILE = ("_name_or_path", "transformers_version")
 
 
 @dataclasses.dataclass(frozen=True)
-class Outline:
+class ModelSpec:
     """All of a model that compilation depends on."""
 
     config: ModelConfig
@@ -34,7 +34,7 @@ class Outline:
 
 
 @dataclasses.dataclass(frozen=True)
-class Model(Outline):
+class Model(ModelSpec):
     files: WeightFiles
     tokenizer: Any
     digest: str
@@ -51,7 +51,7 @@ class Model(Outline):
         return sorted({path for pattern in _SMALL_FILES for path in self.folder.glob(pattern)})
 
 
-def open_outline(name: str) -> Outline:
+def open_model_spec(name: str) -> ModelSpec:
     """From config.json alone, which `name` may be. Any end token compiles as well as another."""
     try:
         path = Path(os.path.expanduser(name))
@@ -59,7 +59,7 @@ def open_outline(name: str) -> Outline:
         config = parse_config(raw)
     except MarsjaxError as error:
         raise MarsjaxError(f"model {name}: {error}") from error
-    return Outline(config, config.vocab_size, frozenset({0}))
+    return ModelSpec(config, config.vocab_size, frozenset({0}))
 
 
 def open_model(name: str) -> Model:

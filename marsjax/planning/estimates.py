@@ -10,7 +10,7 @@ import numpy as np
 
 from marsjax.agents.system import System, roles_of
 from marsjax.agents.turns import Role
-from marsjax.engine.spec import Blueprint
+from marsjax.engine.spec import EngineSpec
 from marsjax.hardware import Chip
 from marsjax.kernels.tree_blocks import HIDDEN, block_kinds, whole_blocks
 from marsjax.learner.packing import Packed, pack
@@ -18,7 +18,7 @@ from marsjax.models.config import ModelConfig
 from marsjax.models.decoder import weight_shapes
 from marsjax.planning import simulation, workloads
 from marsjax.records import Sample
-from marsjax.rollout.pipeline import PipelineConfig
+from marsjax.rollout.config import PipelineConfig
 
 _RESOLUTION = 128
 """Simulated tokens in the longest sequence, which keeps the largest recipe to seconds."""
@@ -82,14 +82,12 @@ def samples_of(lengths: Lengths, rng: np.random.Generator, vocab_size: int) -> l
     ]
 
 
-def learner_work(blueprint: Blueprint, groups: Sequence[Lengths]) -> LearnerWork:
+def learner_work(spec: EngineSpec, groups: Sequence[Lengths]) -> LearnerWork:
     """Of one update on `groups`, as the real packer lays them out."""
-    setup, rng = blueprint.learner, np.random.default_rng(0)
+    setup, rng = spec.learner, np.random.default_rng(0)
     samples = [s for lengths in groups for s in samples_of(lengths, rng, setup.vocab_size)]
-    batches = pack(
-        samples, [1] * len(samples), blueprint.row_lengths, blueprint.sampler.shapes.replicas
-    )
-    pairs = sum(_executed_pairs(blueprint, packed) for packed in batches)
+    batches = pack(samples, [1] * len(samples), spec.row_lengths, spec.sampler.shapes.replicas)
+    pairs = sum(_executed_pairs(spec, packed) for packed in batches)
     useful_pairs = sum(_visible_pairs(lengths) for lengths in groups)
     # A reply's last token predicts nothing.
     useful_tokens = sum(each.prompt + sum(each.replies) - len(each.replies) for each in groups)
@@ -109,13 +107,13 @@ def learner_work(blueprint: Blueprint, groups: Sequence[Lengths]) -> LearnerWork
 
 
 def update_sampling_floor(
-    blueprint: Blueprint, system: System, pipeline: PipelineConfig, chip: Chip
+    spec: EngineSpec, system: System, pipeline: PipelineConfig, chip: Chip
 ) -> SamplingSeconds:
     """Returns an update's sampling time in the steady state, if every group trains.
 
     Lengths are uniform up to each role's limits. `pipeline` may still be counted per replica.
     """
-    shapes, costs = blueprint.sampler.shapes, _costs_of(blueprint, chip)
+    shapes, costs = spec.sampler.shapes, _costs_of(spec, chip)
     work, updates = simulation.steady_state(
         simulation.Simulation(shapes, costs, _RESOLUTION),
         workloads.training_tasks(system, workloads.uniform),
@@ -126,10 +124,10 @@ def update_sampling_floor(
 
 
 def evaluation_sampling_floor(
-    blueprint: Blueprint, system: System, tasks: int, chip: Chip
+    spec: EngineSpec, system: System, tasks: int, chip: Chip
 ) -> SamplingSeconds:
     """Returns the time of `tasks` tasks, in which each role gives one reply of uniform length."""
-    shapes, costs = blueprint.sampler.shapes, _costs_of(blueprint, chip)
+    shapes, costs = spec.sampler.shapes, _costs_of(spec, chip)
     work = simulation.simulate_evaluation(
         simulation.Simulation(shapes, costs, _RESOLUTION),
         workloads.evaluation_tasks(system, workloads.uniform, tasks),
@@ -178,11 +176,11 @@ def replica_costs(
     )
 
 
-def weight_bytes_read(blueprint: Blueprint, tokens: int) -> float:
+def weight_bytes_read(spec: EngineSpec, tokens: int) -> float:
     """Returns the bytes of weights that a device reads for this many tokens of its replica."""
-    setup = blueprint.sampler
+    setup = spec.sampler
     share = _share_of_weights_read(setup.model, tokens * setup.mesh.shape["expert"])
-    return share * blueprint.resident.sampler_weights
+    return share * spec.memory.sampler_weights
 
 
 def _share_of_weights_read(model: ModelConfig, tokens: float) -> float:
@@ -202,8 +200,8 @@ def attention_flops(model: ModelConfig) -> int:
     return 4 * model.layers * model.heads * model.head_dim
 
 
-def _costs_of(blueprint: Blueprint, chip: Chip) -> simulation.Costs:
-    sampler, held = blueprint.sampler, blueprint.resident
+def _costs_of(spec: EngineSpec, chip: Chip) -> simulation.Costs:
+    sampler, held = spec.sampler, spec.memory
     return replica_costs(
         sampler.model,
         chip,
@@ -235,8 +233,8 @@ def _visible_pairs(lengths: Lengths) -> float:
     return prompt**2 / 2 + sum(reply * (prompt + reply / 2) for reply in lengths.replies)
 
 
-def _executed_pairs(blueprint: Blueprint, packed: Packed) -> int:
+def _executed_pairs(spec: EngineSpec, packed: Packed) -> int:
     rows = packed.batch.subtree_end
-    block = blueprint.learner.attention.block_for(rows.shape[1])
+    block = spec.learner.attention.block_for(rows.shape[1])
     kinds = (block_kinds(whole_blocks(jnp.asarray(row), block)) for row in rows)
     return block**2 * sum(int((each != HIDDEN).sum()) for each in kinds)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from marsjax.planning.workloads import Call, InventedTask
 from marsjax.records import Reply, Request, RequestKey
-from marsjax.rollout.pipeline import PipelineConfig
+from marsjax.rollout.config import PipelineConfig
 from marsjax.sampler.config import Shapes
 from marsjax.sampler.scheduler import Plan, Prefill, Scheduler, Sequence
 

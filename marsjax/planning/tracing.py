@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from marsjax import mesh as meshes
-from marsjax.engine.spec import Blueprint
+from marsjax.engine.spec import EngineSpec
 from marsjax.learner import programs as learner
 from marsjax.learner.packing import empty_batch
 from marsjax.models.lora import trainable
@@ -15,8 +15,8 @@ from marsjax.sampler import commands
 from marsjax.sampler import programs as sampler
 
 
-def trace_programs(blueprint: Blueprint, mini_batches: int) -> dict[str, jax.stages.Traced]:
-    learning, sampling = blueprint.learner, blueprint.sampler
+def trace_programs(spec: EngineSpec, mini_batches: int) -> dict[str, jax.stages.Traced]:
+    learning, sampling = spec.learner, spec.sampler
     model, mesh, shapes = learning.model, learning.mesh, sampling.shapes
 
     def by_rows(arrays: Any) -> Any:
@@ -40,7 +40,7 @@ def trace_programs(blueprint: Blueprint, mini_batches: int) -> dict[str, jax.sta
     prefill = commands.empty_prefill(shapes, shapes.prefill_buckets[-1])
     copy = commands.CopyCommand(*np.zeros((2, 1, slots), np.int32))
 
-    batch = empty_batch(1, blueprint.row_lengths[-1])
+    batch = empty_batch(1, spec.row_lengths[-1])
     if sampling.records_routes:
         width = model.layers * model.experts_per_token
         batch = batch._replace(routes=np.zeros((1, width, batch.tokens.size), np.uint8))

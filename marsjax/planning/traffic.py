@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from marsjax.agents.system import System, roles_of
-from marsjax.engine.spec import Blueprint
+from marsjax.engine.spec import EngineSpec
 from marsjax.kernels import paged_jobs
 from marsjax.kernels.backends import HOPPER
 from marsjax.kernels.paged_attention import plan_attention
@@ -41,31 +41,31 @@ class Load(NamedTuple):
         return module.bytes_moved(self.repeats, self.kernels)
 
 
-def typical_loads(blueprint: Blueprint, system: System) -> dict[str, Load]:
+def typical_loads(spec: EngineSpec, system: System) -> dict[str, Load]:
     """Returns a load for each of a run's programs. That of decoding is one token in every slot."""
-    held, shapes = blueprint.resident, blueprint.sampler.shapes
+    held, shapes = spec.memory, spec.sampler.shapes
     copies = workloads.group_size_of(system) - 1
     trained_copy = held.sampler_weights - held.frozen
-    gradient, score = _learner_loads(blueprint, system)
+    gradient, score = _learner_loads(spec, system)
     return {
         "gradient": gradient,
         "score": score,
         # The weights, both moments and the gradient are read, and the first three are written.
         "step": Load(7 * held.gradient),
         "refresh": Load(held.gradient + trained_copy),
-        "prefill": _prefill_load(blueprint),
+        "prefill": _prefill_load(spec),
         "copy": Load(2 * copies * shapes.page_size * held.cache_token, {"page_copies": copies}),
-        "decode": _decode_load(blueprint, system),
+        "decode": _decode_load(spec, system),
     }
 
 
-def _decode_load(blueprint: Blueprint, system: System) -> Load:
+def _decode_load(spec: EngineSpec, system: System) -> Load:
     """Returns the load of a replica that the real scheduler has filled, as in a steady state.
 
     Each request is met at a random age. So long replies are the commoner, and an older group has
     fewer siblings left.
     """
-    shapes, roles = dataclasses.replace(blueprint.sampler.shapes, replicas=1), roles_of(system)
+    shapes, roles = dataclasses.replace(spec.sampler.shapes, replicas=1), roles_of(system)
     slots, scheduler, rng = shapes.slot_buckets[-1], Scheduler(shapes), np.random.default_rng(0)
     tasks, sequences = workloads.training_tasks(system, workloads.uniform), 0
     calls = (call for task in tasks for stage in task.branches[0] for call in stage)
@@ -85,39 +85,39 @@ def _decode_load(blueprint: Blueprint, system: System) -> Load:
         lengths_of_slots[slot], table[slot, : len(sequence.pages)] = sequence.length, sequence.pages
         distinct_pages.update(sequence.pages[: math.ceil(sequence.length / shapes.page_size)])
 
-    repeats, kernels = _paged(blueprint, lengths_of_slots, table, np.arange(slots + 1), slots)
+    repeats, kernels = _paged(spec, lengths_of_slots, table, np.arange(slots + 1), slots)
     repeats["decode_steps"] = 1
     repeats["top_k"] = any(role.top_k for role in roles)
     repeats["top_p"] = any(role.top_p < 1 for role in roles)
-    cache = len(distinct_pages) * shapes.page_size * blueprint.resident.cache_token
-    return Load(estimates.weight_bytes_read(blueprint, slots) + cache, repeats, kernels)
+    cache = len(distinct_pages) * shapes.page_size * spec.memory.cache_token
+    return Load(estimates.weight_bytes_read(spec, slots) + cache, repeats, kernels)
 
 
-def _prefill_load(blueprint: Blueprint) -> Load:
+def _prefill_load(spec: EngineSpec) -> Load:
     """Returns the load of one whole call, which ends halfway through the longest sequence."""
-    shapes, setup = blueprint.sampler.shapes, blueprint.sampler
+    shapes, setup = spec.sampler.shapes, spec.sampler
     tokens, longest = shapes.prefill_buckets[-1], shapes.pages_per_sequence * shapes.page_size
     queries = min(tokens, longest)
     context = max(queries, longest // 2)
     command = commands.empty_prefill(shapes, tokens)
     lengths, starts, table = command.kv_lengths[0], command.query_starts[0], command.page_table[0]
     lengths[0], starts[1:], table[0] = context, queries, np.arange(table.shape[1]) + 1
-    repeats, kernels = _paged(blueprint, lengths, table, starts, tokens)
+    repeats, kernels = _paged(spec, lengths, table, starts, tokens)
     output_matrix = setup.model.vocab_size * setup.model.hidden_size / setup.mesh.shape["tensor"]
-    weights = estimates.weight_bytes_read(blueprint, tokens) - output_matrix * setup.dtype.itemsize
+    weights = estimates.weight_bytes_read(spec, tokens) - output_matrix * setup.dtype.itemsize
     # Prefill gives no logits, so of the last layer it needs only the new keys and values.
-    share, token_bytes = 1 - 1 / setup.model.layers, blueprint.resident.cache_token
+    share, token_bytes = 1 - 1 / setup.model.layers, spec.memory.cache_token
     least = share * (weights + (context - queries) * token_bytes) + queries * token_bytes
     return Load(least, repeats, kernels)
 
 
 def _paged(
-    blueprint: Blueprint, lengths: np.ndarray, table: np.ndarray, starts: np.ndarray, tokens: int
+    spec: EngineSpec, lengths: np.ndarray, table: np.ndarray, starts: np.ndarray, tokens: int
 ) -> tuple[dict[str, float], _Kernels]:
     """Returns the work of the sampler's layers, from paged attention's own plan."""
-    setup, kernel = blueprint.sampler, blueprint.sampler.attention
+    setup, kernel = spec.sampler, spec.sampler.attention
     plan = jax.jit(plan_attention, static_argnums=(3, 4))(lengths, table, starts, tokens, kernel)
-    kernels = _grouped_product_kernels(blueprint)
+    kernels = _grouped_product_kernels(spec)
     if kernel.backend not in HOPPER:
         blocks = plan.tiles.positions.max(1) // (kernel.block_pages * setup.shapes.page_size) + 1
         shared = 0
@@ -127,7 +127,7 @@ def _paged(
         steps = {"own_blocks": blocks.sum() / len(blocks), "shared_blocks": shared / len(blocks)}
         return {scope: math.ceil(count) for scope, count in steps.items()}, kernels
 
-    block_bytes = paged_jobs.BLOCK * blueprint.resident.cache_token / setup.model.layers
+    block_bytes = paged_jobs.BLOCK * spec.memory.cache_token / setup.model.layers
 
     def paged_attention(call: Instruction) -> float:
         tiles = call.operands[-2].results[0].shape[0]
@@ -139,9 +139,9 @@ def _paged(
     return {}, kernels | {"paged_attention": paged_attention}
 
 
-def _learner_loads(blueprint: Blueprint, system: System) -> tuple[Load, Load]:
+def _learner_loads(spec: EngineSpec, system: System) -> tuple[Load, Load]:
     """Returns the loads of the gradient and of scoring, on the fullest kind of row."""
-    setup, held, length = blueprint.learner, blueprint.resident, blueprint.row_lengths[-1]
+    setup, held, length = spec.learner, spec.memory, spec.row_lengths[-1]
     rng, size = np.random.default_rng(0), workloads.group_size_of(system)
     groups = estimates.draw_lengths(roles_of(system), 4, size)
     samples = [s for each in groups for s in estimates.samples_of(each, rng, setup.vocab_size)]
@@ -165,21 +165,21 @@ def _learner_loads(blueprint: Blueprint, system: System) -> tuple[Load, Load]:
         own_blocks = call.results[0].bytes * (1 if call.mosaic_kernel == names[0] else 2)
         return streamed * setup.dtype.itemsize + own_blocks + call.bytes
 
-    kernels = _grouped_product_kernels(blueprint) | dict.fromkeys(names, tree_attention)
+    kernels = _grouped_product_kernels(spec) | dict.fromkeys(names, tree_attention)
     layer_inputs = setup.model.layers * length * setup.model.hidden_size * setup.dtype.itemsize
     # Both passes read the weights, the sum is read and written, and each layer's input is kept.
     least = 2 * (held.sampler_weights + held.gradient + layer_inputs / tensor)
     return Load(least, repeats, kernels), Load(held.sampler_weights, repeats, kernels)
 
 
-def _grouped_product_kernels(blueprint: Blueprint) -> _Kernels:
+def _grouped_product_kernels(spec: EngineSpec) -> _Kernels:
     """Returns the bytes of the experts' kernels, if tokens choose their experts at random."""
-    if blueprint.sampler.experts_backend not in HOPPER:
+    if spec.sampler.experts_backend not in HOPPER:
         return {}
     from marsjax.kernels import experts_hopper
 
-    devices, itemsize = blueprint.sampler.mesh.shape["expert"], blueprint.sampler.dtype.itemsize
-    groups = blueprint.sampler.model.experts // devices
+    devices, itemsize = spec.sampler.mesh.shape["expert"], spec.sampler.dtype.itemsize
+    groups = spec.sampler.model.experts // devices
 
     def rows_read(rows: int, block: int) -> float:
         """Counts a block once for each group that it holds."""

@@ -12,7 +12,7 @@ from etils import epath
 
 from marsjax import storage
 from marsjax.errors import require
-from marsjax.options import Options, option
+from marsjax.options import Options, Trait, flag
 from marsjax.report.rollouts import Rollouts
 
 _SCRIPTS = "elements.js", "charts.js", "overview.js", "tree.js", "browser.js"
@@ -20,9 +20,10 @@ _SCRIPTS = "elements.js", "charts.js", "overview.js", "tree.js", "browser.js"
 
 @dataclasses.dataclass(frozen=True)
 class ReportConfig(Options):
-    report_megabytes: float = option(
+    report_megabytes: float = flag(
         24.0,
         "Most compressed rollouts in the report.",
+        Trait.FREE_TO_CHANGE,
         minimum=0,
         maximum=400,
     )

@@ -1,44 +1,33 @@
 """Runs tools and graders on threads, while decoding goes on."""
 
-import dataclasses
 import json
 import queue
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 
+from marsjax.agents.runtime import Call, CallResult
 from marsjax.errors import MarsjaxError, Outage, first_line
 
 _THREADS = 64
 
-Outcome = dict[str, str]
-"""`{"value": JSON text}`, so that a first run and a replay see the same, or `{"outage": why}`."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Call:
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    @property
-    def name(self) -> str:
-        function = getattr(self.function, "func", self.function)  # a partial's
-        return getattr(function, "__qualname__", type(function).__qualname__)
-
 
 class CallPool:
-    """Its threads are daemons: an executor's would keep a stopped run alive for a slow tool."""
+    """A pool of threads for `ctx.call`.
+
+    They are daemon threads. `ThreadPoolExecutor` joins its threads at exit, so a slow tool would
+    keep a stopped run alive.
+    """
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Call, Future[Outcome]] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[tuple[Call, Future[CallResult]] | None] = queue.SimpleQueue()
         self._threads = 0
 
-    def submit(self, call: Call) -> Future[Outcome]:
-        future: Future[Outcome] = Future()
+    def submit(self, call: Call) -> Future[CallResult]:
+        """Queues a call, and returns the future of its result."""
+        future: Future[CallResult] = Future()
         self._jobs.put((call, future))
         if self._threads < _THREADS:
             self._threads += 1
@@ -46,6 +35,7 @@ class CallPool:
         return future
 
     def close(self) -> None:
+        """Tells the threads to end once the queue is empty, and does not wait for them."""
         for _ in range(self._threads):
             self._jobs.put(None)
         self._threads = 0
@@ -54,23 +44,23 @@ class CallPool:
         for call, future in iter(self._jobs.get, None):
             if future.set_running_or_notify_cancel():
                 try:
-                    future.set_result(_outcome(call))
+                    future.set_result(_run_call(call))
                 except BaseException as error:
                     future.set_exception(error)
 
 
-def _outcome(call: Call) -> Outcome:
+def _run_call(call: Call) -> CallResult:
     try:
         value = call.function(*call.args, **call.kwargs)
     except (Outage, ConnectionError, TimeoutError) as error:
         return {"outage": f"{call.name}: {first_line(error)}"}
     try:
-        return {"value": json.dumps(value, default=_plain)}
+        return {"value": json.dumps(value, default=_numpy_to_json)}
     except (TypeError, ValueError) as error:
         raise MarsjaxError(f"ctx.call({call.name}) must return plain data: {error}") from error
 
 
-def _plain(value: Any) -> Any:
+def _numpy_to_json(value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     raise TypeError(f"a {type(value).__name__} is not a number, string, list or dict")

@@ -3,30 +3,26 @@
 import collections
 import concurrent.futures
 import dataclasses
-import time
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Protocol
 
-from marsjax.agents.context import Context, Stage
+from marsjax.agents.context import Context
 from marsjax.agents.groups import Group
+from marsjax.agents.runtime import Call, CallResult, Event, RolloutConfig
 from marsjax.errors import Outage, PromptTooLong
 from marsjax.records import Reply, Request, RequestKey
-from marsjax.rollout.calls import Call, CallPool, Outcome
-from marsjax.rollout.episode import Entry, Episode
+from marsjax.rollout.calls import CallPool
+from marsjax.rollout.episode import Episode
+from marsjax.rollout.snapshot import JournalEntry, Result, TaskSnapshot
 
-_PAUSE_SECONDS = 0.5
+_WAIT_SECONDS = 0.5
 
 Main = Callable[[Context], Coroutine[Any, Any, Any]]
-Pause = Callable[[], object]
-"""Called wherever a run could save and stop. It may raise."""
-
-
-def no_pause() -> None:
-    pass
+"""A task's top coroutine, such as a system's `rollout` bound to one task."""
 
 
 class ReplySource(Protocol):
-    """What the runtime needs of a sampler. `sampler/sampler.py` documents each member."""
+    """What the rollouts need of a sampler. `sampler/sampler.py` documents each member."""
 
     version: int
     counts: collections.Counter[str]
@@ -35,159 +31,175 @@ class ReplySource(Protocol):
     def idle(self) -> bool: ...
     def submit(self, request: Request, partial: list[Reply] | None = None) -> None: ...
     def cancel(self, key: RequestKey) -> None: ...
-    def step(self, start_new: bool, meanwhile: Pause) -> list[tuple[RequestKey, list[Reply]]]: ...
+    def dispatch(self, start_new: bool = True) -> Any: ...
+    def collect(self, chunk: Any) -> dict[RequestKey, list[Reply]]: ...
     def begun(self) -> dict[RequestKey, int]: ...
     def unfinished(self) -> dict[RequestKey, list[Reply]]: ...
 
 
 @dataclasses.dataclass
 class Output:
-    """What the open tasks have given since it was last taken."""
+    """What the open tasks have given since the output was last taken."""
 
     groups: list[Group] = dataclasses.field(default_factory=list)
     results: dict[int, Any] = dataclasses.field(default_factory=dict)
-    """By serial number. A task that an outage or a long prompt ended gives that error."""
+    """By task id. A task that an outage or a long prompt ended gives that error."""
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    events: list[tuple[int, Event]] = dataclasses.field(default_factory=list)
+    """Transcript entries with their task ids, if the rollout config records them."""
 
 
 class Driver:
-    """In deterministic mode each call's result arrives on the next tick, however long it takes."""
+    """Sends the open tasks' requests to the sampler or to threads, and delivers the results.
 
-    def __init__(self, sampler: ReplySource, stage: Stage, deterministic: bool) -> None:
-        self.seconds_waited = 0.0
-        """For tools and graders."""
+    In deterministic mode, every call's result is delivered on the step after it was made,
+    however long the call takes.
+    """
+
+    def __init__(self, sampler: ReplySource, config: RolloutConfig, deterministic: bool) -> None:
         self._sampler = sampler
-        self._stage = stage
+        self._config = config
         self._deterministic = deterministic
         self._threads = CallPool()
         self._episodes: dict[int, Episode] = {}
-        self._calls: dict[RequestKey, concurrent.futures.Future[Outcome]] = {}
-        self._replies: dict[RequestKey, list[Reply]] = {}  # finished in the last chunk
+        self._calls: dict[RequestKey, concurrent.futures.Future[CallResult]] = {}
+        self._replies: dict[RequestKey, list[Reply]] = {}  # finished, and not delivered yet
         self._output = Output()
 
     @property
     def open_tasks(self) -> int:
+        """How many tasks have been admitted and have not ended."""
         return len(self._episodes)
 
-    def oldest_version(self) -> int | None:
-        """Of all the tokens that open tasks have sampled, or are sampling, and not yet emitted."""
-        held = (v for episode in self._episodes.values() for v in episode.unemitted.values())
-        finished = (reply.versions[0] for replies in self._replies.values() for reply in replies)
-        return min((*held, *finished, *self._sampler.begun().values()), default=None)
-
-    def admit(
-        self,
-        serial: int,
-        main: Main,
-        saved: Mapping[str, Any] | None = None,
-    ) -> None:
-        """Opens a task, or with its part of a `snapshot`, takes it up where it was."""
-        episode = self._episodes[serial] = Episode(serial)
-        episode.start(main(Context(episode, self._stage)), saved["journal"] if saved else ())
-        progress = {}
+    def admit(self, task_id: int, main: Main, saved: TaskSnapshot | None = None) -> None:
+        """Opens a task. Given its snapshot, the task goes on from where it was."""
+        episode = self._episodes[task_id] = Episode(task_id)
+        episode.start(main(Context(episode, self._config)), saved.journal if saved else ())
+        pending = {}
         if saved:
-            episode.take_output()  # it was all handed over before the snapshot
-            for pending in saved["pending"]:
-                episode.expect(pending["number"], pending["request"])
-                progress[pending["number"]] = pending["result"]
-        self._settle(episode, 0, progress)
+            episode.clear_output()  # the replay's output was handed over before the snapshot
+            for entry in saved.pending:
+                episode.require_same_request(entry)
+                pending[entry.request_id] = entry.result
+        self._advance(episode, 0, pending)
 
-    def tick(
-        self, start_new: bool = True, pause: Pause = no_pause, then: Pause = no_pause
-    ) -> Output:
-        """Decodes a chunk, and meanwhile delivers the finished calls and the last chunk's replies.
+    def step(self) -> Output:
+        """Decodes one chunk and returns the output, or returns early while tools hold it up.
 
-        `then` follows those deliveries, while the chunk is still being decoded.
+        Evaluation and serving call this. Training makes the same calls in `training/loop.py`.
         """
-        sampler = self._sampler
-
-        def has_work() -> bool:
-            return bool(self._replies or (not sampler.idle and (start_new or sampler.begun())))
-
-        def deliver() -> None:
-            while (self._deterministic or not has_work()) and not self._calls_are_ready():
-                pause()
-            for key in sorted(key for key, call in self._calls.items() if call.done()):
-                if key in self._calls:  # an earlier delivery may have ended its task
-                    self._deliver(key, self._calls.pop(key).result())
-            while self._replies:
-                self._deliver(key := min(self._replies), self._replies.pop(key))
-            then()
-
-        self._replies |= sampler.step(start_new, deliver)
+        if self.wait_for_tools():
+            chunk = self._sampler.dispatch()
+            self.deliver()
+            self.add(self._sampler.collect(chunk))
         return self.take_output()
 
+    def wait_for_tools(self, start_new: bool = True) -> bool:
+        """Returns whether the next step can go ahead, after waiting at most half a second.
+
+        It waits only if there is nothing else to do or, in deterministic mode, for every call.
+        `start_new` says whether the sampler will be allowed to start new replies.
+        """
+        sampler = self._sampler
+        can_decode = not sampler.idle and (start_new or bool(sampler.begun()))
+        if not self._deterministic and (can_decode or self._replies):
+            return True
+        until = "ALL_COMPLETED" if self._deterministic else "FIRST_COMPLETED"
+        done, running = concurrent.futures.wait(self._calls.values(), _WAIT_SECONDS, until)
+        if self._deterministic:
+            return not running
+        return bool(done) or not running
+
+    def deliver(self) -> None:
+        """Hands the finished calls, and then the finished replies, to the tasks that wait."""
+        for key in sorted(key for key, call in self._calls.items() if call.done()):
+            if key in self._calls:  # an earlier delivery may have ended its task
+                self._deliver(key, self._calls.pop(key).result())
+        while self._replies:
+            key = min(self._replies)
+            self._deliver(key, self._replies.pop(key))
+
+    def add(self, replies: Mapping[RequestKey, list[Reply]]) -> None:
+        """Keeps a chunk's finished replies, to be delivered while the next chunk decodes."""
+        self._replies.update(replies)
+
     def take_output(self) -> Output:
+        """Returns what the tasks have given since the last call."""
         output, self._output = self._output, Output()
         return output
 
-    def snapshot(self) -> dict[str, Any]:
-        """Each open task's journal, and what it has not been given yet, once the output is taken.
+    def oldest_version(self) -> int | None:
+        """Returns the oldest policy version among the tokens that open tasks may yet train."""
+        versions = list(self._sampler.begun().values())
+        for replies in self._replies.values():
+            versions += [reply.versions[0] for reply in replies]
+        for episode in self._episodes.values():
+            versions += episode.held_versions.values()
+        return min(versions, default=None)
 
-        That is its unfinished replies and its finished calls. Later ticks change none of it.
-        """
-        tasks: dict[str, Any] = {
-            str(serial): {"journal": list(episode.journal), "pending": []}
-            for serial, episode in self._episodes.items()
+    def snapshot(self) -> dict[int, TaskSnapshot]:
+        """Returns each open task's snapshot. Take the output first, since it is not included."""
+        tasks = {
+            task_id: TaskSnapshot(journal=list(episode.journal), pending=[])
+            for task_id, episode in self._episodes.items()
         }
-        finished = {k: c.result() for k, c in self._calls.items() if c.done() and not c.exception()}
-        pending: dict[RequestKey, Any] = self._sampler.unfinished() | self._replies | finished
-        for (serial, number), result in pending.items():
-            request = self._episodes[serial].waits[number].description
-            tasks[str(serial)]["pending"].append(
-                Entry(number=number, request=request, result=result)
-            )
+        pending: dict[RequestKey, Result] = {**self._sampler.unfinished(), **self._replies}
+        for key, call in self._calls.items():
+            if call.done() and not call.exception():
+                pending[key] = call.result()
+        for (task_id, request_id), result in pending.items():
+            fingerprint = self._episodes[task_id].open_requests[request_id].fingerprint
+            tasks[task_id].pending.append(JournalEntry(request_id, fingerprint, result))
         return tasks
 
     def close(self) -> None:
+        """Cancels every open task. The driver can admit new ones afterwards."""
         for episode in list(self._episodes.values()):
             self._drop(episode)
         self._threads.close()
 
-    def _calls_are_ready(self) -> bool:
-        when = "ALL_COMPLETED" if self._deterministic else "FIRST_COMPLETED"
-        started = time.monotonic()
-        done, running = concurrent.futures.wait(self._calls.values(), _PAUSE_SECONDS, when)
-        self.seconds_waited += time.monotonic() - started
-        return not running or (bool(done) and not self._deterministic)
+    def _deliver(self, key: RequestKey, result: Result) -> None:
+        task_id, request_id = key
+        if episode := self._episodes.get(task_id):
+            first_new_request = episode.next_request_id
+            episode.deliver(request_id, result)
+            self._advance(episode, first_new_request, {})
 
-    def _deliver(self, key: RequestKey, result: Any) -> None:
-        if episode := self._episodes.get(key[0]):
-            first_new = episode.next_number
-            episode.deliver(key[1], result)
-            self._settle(episode, first_new, {})
-
-    def _settle(self, episode: Episode, first_new: int, progress: dict[int, Any]) -> None:
-        groups, counts = episode.take_output()
-        self._output.groups += groups
-        self._output.counts += counts
+    def _advance(self, episode: Episode, first_new_request: int, saved: dict[int, Any]) -> None:
+        """Takes a task's output after it has run, and ends it or submits its new requests."""
+        self._output.groups += episode.groups
+        self._output.counts += episode.counts
+        self._output.events += [(episode.task_id, event) for event in episode.events]
+        episode.clear_output()
         if episode.main.done():
             self._drop(episode)
             try:
-                self._output.results[episode.serial] = episode.main.result()
+                self._output.results[episode.task_id] = episode.main.result()
             except* (Outage, PromptTooLong) as errors:  # a TaskGroup wraps them
-                error = errors.exceptions[0]
-                self._output.results[episode.serial] = error
+                self._output.results[episode.task_id] = errors.exceptions[0]
             return
-        for number, (work, *_) in episode.waits.items():
-            if number < first_new:
-                continue
-            key, saved = (episode.serial, number), progress.get(number)
-            if isinstance(work, Call) and saved:
-                self._calls[key] = concurrent.futures.Future()
-                self._calls[key].set_result(saved)
-            elif isinstance(work, Call):
-                self._calls[key] = self._threads.submit(work)
-            elif saved and all(reply.finish for reply in saved):
-                self._replies[key] = saved
-            else:
-                self._sampler.submit(work, saved)
+        for request_id, request in episode.open_requests.items():
+            if request_id >= first_new_request:
+                self._submit((episode.task_id, request_id), request.work, saved.get(request_id))
+
+    def _submit(self, key: RequestKey, work: Request | Call, saved: Any) -> None:
+        """Starts a request, or goes on with the whole or partial result that was saved for it."""
+        if isinstance(work, Call) and saved:
+            self._calls[key] = concurrent.futures.Future()
+            self._calls[key].set_result(saved)
+        elif isinstance(work, Call):
+            self._calls[key] = self._threads.submit(work)
+        elif saved and all(reply.finish for reply in saved):
+            self._replies[key] = saved
+        else:
+            self._sampler.submit(work, saved)
 
     def _drop(self, episode: Episode) -> None:
-        del self._episodes[episode.serial]
+        del self._episodes[episode.task_id]
         episode.close()
-        for number in episode.waits:
-            self._sampler.cancel((episode.serial, number))
-            self._replies.pop((episode.serial, number), None)
-            if call := self._calls.pop((episode.serial, number), None):
+        for request_id in episode.open_requests:
+            key = episode.task_id, request_id
+            self._sampler.cancel(key)
+            self._replies.pop(key, None)
+            if call := self._calls.pop(key, None):
                 call.cancel()

@@ -5,88 +5,107 @@ import collections
 import hashlib
 import json
 from collections.abc import Coroutine, Sequence
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
 from marsjax.agents.groups import Group
+from marsjax.agents.runtime import Call, Event
+from marsjax.agents.turns import Turn, oldest_version, trained_turns, turn_id
 from marsjax.errors import Changed, require
 from marsjax.records import Request
-from marsjax.rollout.calls import Call
 from marsjax.rollout.event_loop import OUTSIDE_WAIT, EventLoop
+from marsjax.rollout.snapshot import JournalEntry, Result
 
 
-class Entry(TypedDict):
-    """A delivered result. A journal is a list of these, in the order of delivery."""
+class OpenRequest(NamedTuple):
+    """A request whose result a coroutine waits for."""
 
-    number: int
-    request: str
-    result: Any
-
-
-class Wait(NamedTuple):
     work: Request | Call
     future: asyncio.Future[Any]
-    description: str
-    """Taken at once, since a tool may change its arguments."""
+    fingerprint: str
+    """Taken when the request is made, since a tool may change its arguments."""
 
 
 class Episode:
-    def __init__(self, serial: int) -> None:
-        self.serial = serial
-        self.journal: list[Entry] = []
+    """Runs one task's coroutines on an event loop of their own, one result at a time."""
+
+    def __init__(self, task_id: int) -> None:
+        self.task_id = task_id
+        self.next_request_id = 0
+        self.open_requests: dict[int, OpenRequest] = {}
+        self.journal: list[JournalEntry] = []
+        self.held_versions: dict[str, int] = {}
+        """By turn id, the oldest policy version of each turn that a later group may train."""
+        # What the task has given since `clear_output`.
         self.groups: list[Group] = []
         self.counts: collections.Counter[str] = collections.Counter()
-        self.waits: dict[int, Wait] = {}
-        self.unemitted: dict[int, int] = {}
-        """For each answered request that is in no group yet, its oldest token's version."""
-        self.next_number = 0
+        self.events: list[Event] = []
         self._loop = EventLoop()
 
-    def start(self, main: Coroutine[Any, Any, Any], journal: Sequence[Entry] = ()) -> None:
-        """Runs `main` until it is blocked, and then through `journal` with its output muted."""
+    def start(self, main: Coroutine[Any, Any, Any], journal: Sequence[JournalEntry] = ()) -> None:
+        """Runs `main` until it is blocked, and then replays `journal` into it."""
         self.main = self._loop.create_task(main)
         self._run()
         for entry in journal:
-            self.expect(entry["number"], entry["request"])
-            self.deliver(entry["number"], entry["result"])
+            self.require_same_request(entry)
+            self.deliver(entry.request_id, entry.result)
 
-    def expect(self, number: int, saved: str) -> None:
-        """Refuses to hand a saved result to a request that is not the one that it answered."""
-        asked = self.waits[number].description if number in self.waits else "nothing"
-        if asked != saved:
+    def require_same_request(self, saved: JournalEntry) -> None:
+        """Raises `Changed` unless the task now makes the request that `saved` answered."""
+        request = self.open_requests.get(saved.request_id)
+        fingerprint = request.fingerprint if request else "nothing"
+        if fingerprint != saved.fingerprint:
             raise Changed(
-                f"cannot resume task {self.serial}: its request {number} was {saved}, and is now "
-                f"{asked}; the system, its prompts or that role's settings have changed"
+                f"cannot resume task {self.task_id}: its request {saved.request_id} was "
+                f"{saved.fingerprint}, and is now {fingerprint}; the system, its prompts or that "
+                "role's settings have changed"
             )
 
     def wait_for(self, work: Request | Call) -> asyncio.Future[Any]:
-        wait = self.waits[self.next_number] = Wait(
-            work, self._loop.create_future(), _describe(work)
-        )
-        self.next_number += 1
-        return wait.future
+        """Opens a request, and returns the future that `deliver` completes."""
+        future = self._loop.create_future()
+        self.open_requests[self.next_request_id] = OpenRequest(work, future, _fingerprint(work))
+        self.next_request_id += 1
+        return future
 
-    def deliver(self, number: int, result: Any) -> None:
-        _, future, description = self.waits.pop(number)
-        self.journal.append(Entry(number=number, request=description, result=result))
-        if not future.cancelled():
-            future.set_result(result)
+    def deliver(self, request_id: int, result: Result) -> None:
+        """Journals a request's result, hands it over, and runs the task until it is blocked."""
+        request = self.open_requests.pop(request_id)
+        self.journal.append(JournalEntry(request_id, request.fingerprint, result))
+        if not request.future.cancelled():
+            request.future.set_result(result)
         self._run()
 
-    def take_output(self) -> tuple[list[Group], collections.Counter[str]]:
-        output = self.groups, self.counts
-        self.groups, self.counts = [], collections.Counter()
-        return output
+    def hold(self, turns: Sequence[Turn]) -> None:
+        """Notes that these turns may still be trained, so that updates wait for them."""
+        for turn in turns:
+            self.held_versions[turn_id(turn)] = oldest_version(turn)
+
+    def emit(self, group: Group) -> None:
+        """Adds a group to the output, and releases the turns that it trains.
+
+        Another role's turn in the same conversation stays held, since its own group is to come.
+        """
+        self.groups.append(group)
+        for last_turn in group.turns:
+            for turn in trained_turns(last_turn):
+                self.held_versions.pop(turn_id(turn), None)
+
+    def clear_output(self) -> None:
+        """Forgets the groups, counts and events, once they have been handed over."""
+        self.groups, self.counts, self.events = [], collections.Counter(), []
 
     def close(self) -> None:
+        """Cancels the coroutines that are still running."""
         self._loop.close()
 
     def _run(self) -> None:
         self._loop.run_until_blocked()
-        require(self.main.done() or self.waits, f"task {self.serial} is stuck: {OUTSIDE_WAIT}")
+        can_go_on = self.main.done() or self.open_requests
+        require(can_go_on, f"task {self.task_id} is stuck: {OUTSIDE_WAIT}")
 
 
-def _describe(work: Request | Call) -> str:
-    """Names a request, with a digest that changes when what it asks for does."""
+def _fingerprint(work: Request | Call) -> str:
+    """Returns a request's kind, and a digest of what it asks for. Checkpoints store it."""
     if isinstance(work, Request):
         settings = work.max_tokens, work.temperature, work.top_p, work.top_k, work.stop
         name, content = f"generate({work.role})", [work.prompt, work.n, settings]

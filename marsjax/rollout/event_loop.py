@@ -16,7 +16,10 @@ OUTSIDE_WAIT = (
 
 
 class EventLoop:
-    """It has what tasks and futures need of a loop. The rest is an error that says what to do."""
+    """The part of an asyncio loop that tasks and futures need.
+
+    Any other method, such as a timer or a socket, raises an error that says what to do instead.
+    """
 
     def __init__(self) -> None:
         self._ready = collections.deque[tuple[asyncio.Handle, Callable[[], Any]]]()
@@ -28,6 +31,7 @@ class EventLoop:
         raise MarsjaxError(OUTSIDE_WAIT)
 
     def run_until_blocked(self) -> None:
+        """Runs ready callbacks until there are none left."""
         outer = asyncio.events._get_running_loop()  # a notebook has its own
         asyncio.events._set_running_loop(self._as_loop)
         try:

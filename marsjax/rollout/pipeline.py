@@ -1,233 +1,253 @@
-"""Admits tasks, queues their groups, and says when there is enough for an update."""
+"""Admits training tasks, queues their groups, and says when an update is due."""
 
 import collections
 import dataclasses
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from marsjax.agents.context import Stage
+from marsjax.agents.runtime import RolloutConfig
 from marsjax.agents.system import System
 from marsjax.errors import Changed, MarsjaxError
-from marsjax.options import Options, option
-from marsjax.records import Task
-from marsjax.rollout.driver import Driver, Pause, ReplySource, no_pause
-from marsjax.rollout.scored_group import Finished, role_metrics
+from marsjax.records import Reply, RequestKey, Sample, Task
+from marsjax.rollout import staleness
+from marsjax.rollout.config import PipelineConfig
+from marsjax.rollout.driver import Driver, ReplySource
+from marsjax.rollout.scored_group import ScoredGroup, role_metrics, task_id_of
+from marsjax.rollout.snapshot import RolloutSnapshot, TaskSnapshot
 
 
 @dataclasses.dataclass(frozen=True)
-class PipelineConfig(Options):
-    groups_per_update: int = option(32, "Groups with unequal rewards in an update.", minimum=1)
-    max_flat_groups: int = option(
-        0, "Update on fewer groups once this many train nothing; 0 always waits.", minimum=0
-    )
-    max_open_tasks: int = option(32, "Tasks that are played at once.", minimum=1)
-    batch_per_replica: bool = option(
-        False,
-        "Multiply --groups_per_update, --max_flat_groups and --max_open_tasks by the replicas.",
-    )
-    synchronous: bool = option(
-        False, "Play --max_open_tasks tasks to their end, then update on all of their groups."
-    )
-    segment_tokens: int = option(
-        1024,
-        "Least decode steps between two updates that interrupt replies; 0 never interrupts one.",
-        minimum=0,
-    )
-    max_staleness: int = option(8, "Most updates by which a trained token may lag.", minimum=0)
-    train_roles: tuple[str, ...] = option((), "The roles that train; by default, all.")
-    patience: int = option(
-        512, "Stop after this many tasks in a row have given nothing to train on.", minimum=1
-    )
-    deterministic: bool = option(False, "Wait for tools on fixed ticks, so that a run repeats.")
+class RolloutBatch:
+    """One update's groups. Those that train nothing come along, to be logged."""
 
-    def for_replicas(self, replicas: int) -> "PipelineConfig":
-        """Returns the settings of a run with this many replicas, with every count as a total.
+    groups: list[ScoredGroup]
+    metrics: dict[str, Any]
+    """The groups' means by role, and the counters of the rollouts since the last update."""
 
-        More open tasks alone would fill the slots, but their groups would queue and go stale.
-        """
-        if not self.batch_per_replica:
-            return self
-        return dataclasses.replace(
-            self,
-            groups_per_update=replicas * self.groups_per_update,
-            max_flat_groups=replicas * self.max_flat_groups,
-            max_open_tasks=replicas * self.max_open_tasks,
-            batch_per_replica=False,
-        )
+    @property
+    def samples(self) -> list[tuple[Sample, ...]]:
+        """The samples of each group that trains."""
+        return [group.samples for group in self.groups if group.samples]
+
+    @property
+    def zero_variance_samples(self) -> dict[str, int]:
+        """By role, how many scored replies are in groups whose rewards are all equal."""
+        counts = collections.Counter[str]()
+        for group in self.groups:
+            if group.zero_variance:
+                counts[group.role] += sum(reply.reward is not None for reply in group.replies)
+        return counts
 
 
 class Pipeline:
+    """The rollout side of training. `training/loop.py` calls its methods in order.
+
+    Zero-variance groups do not count towards an update, which is dynamic sampling.
+    `rollout/staleness.py` says how the staleness of trained tokens is bounded.
+    """
+
     def __init__(
         self,
         config: PipelineConfig,
         system: System,
         task_at: Callable[[int], Task],
         sampler: ReplySource,
-        stage: Stage,
+        rollout_config: RolloutConfig,
     ) -> None:
-        self._config = config
+        """`task_at` gives the task of each id, counted from 0."""
+        self.config = config
         self._system = system
         self._task_at = task_at
         self._sampler = sampler
-        self._stage = stage
-        self._driver = Driver(sampler, stage, config.deterministic)
-        self._queue: list[Finished] = []
-        self._next_serial = 0
-        self._barren_tasks = 0
-        self._fruitful: set[int] = set()  # open tasks that have given a group to train on
+        self._rollout_config = rollout_config
+        self._driver = Driver(sampler, rollout_config, config.deterministic)
+        self._sampler_counts_seen = sampler.counts.copy()
+        # `RolloutSnapshot` documents these.
+        self._next_task_id = 0
+        self._queue: list[ScoredGroup] = []
         self._counts: Any = collections.Counter()
-
-    def play(self, pause: Pause = no_pause) -> None:
-        """Until an update is due. A snapshot may be taken in `pause`, and before or after."""
-        while not self._due:
-            self._admit()
-            self._take()
-            counts, waited = self._sampler.counts.copy(), self._driver.seconds_waited
-            self._driver.tick(not self._draining, pause, then=self._take)
-            self._counts += self._sampler.counts - counts
-            self._counts["seconds/tools"] += self._driver.seconds_waited - waited
-            pause()
-
-    def take_batch(self) -> tuple[list[Finished], dict[str, Any]]:
-        """The due update's groups and metrics.
-
-        Groups that train nothing come along with their neighbours, to be logged.
-        """
-        config = self._config
-        self._queue.sort(key=lambda group: group.oldest_version)
-        trained = [index for index, group in enumerate(self._queue) if group.samples]
-        # A backlog makes the update larger: dropping it would fall on each tree's later stages.
-        left_over = [
-            index
-            for index in ([] if config.synchronous else trained[config.groups_per_update :])
-            if not self._is_last_chance(self._queue[index].oldest_version)
-        ]
-        cut = left_over[0] if left_over else len(self._queue)
-        batch, self._queue = self._queue[:cut], self._queue[cut:]
-        counts, self._counts = self._counts, collections.Counter()
-        return batch, {**role_metrics(batch), **counts, "tasks": self._next_serial}
-
-    def snapshot(self) -> dict[str, Any]:
-        """All that a resumed run needs. Nothing that the pipeline does later changes it."""
-        return {
-            "next_serial": self._next_serial,
-            "barren_tasks": self._barren_tasks,
-            "fruitful": sorted(self._fruitful),
-            "counts": dict(self._counts),
-            "queue": [vars(group) for group in self._queue],
-            "open_tasks": self._driver.snapshot(),
-        }
-
-    def restore(self, saved: Mapping[str, Any]) -> None:
-        """Raises `Changed` if the system now asks for other things."""
-        self._next_serial, self._barren_tasks = saved["next_serial"], saved["barren_tasks"]
-        self._queue = [Finished(**group) for group in saved["queue"]]
-        self._fruitful, self._counts = set(saved["fruitful"]), collections.Counter(saved["counts"])
-        longest = max((len(s.tokens) for group in self._queue for s in group.samples), default=0)
-        if longest > self._stage.longest:
-            raise Changed(
-                f"cannot resume: a queued sample has {longest} tokens, over the roles' limits now"
-            )
-        for serial in sorted(map(int, saved["open_tasks"])):
-            self._open(serial, saved["open_tasks"][str(serial)])
-
-    def restart(self, saved: Mapping[str, Any]) -> None:
-        """Keeps only the data position: tasks that were open or queued are played afresh."""
-        self._driver.close()  # on whatever a `restore` that failed had opened
-        self._queue, self._fruitful, self._counts = [], set(), collections.Counter()
-        self._next_serial, self._barren_tasks = saved["next_serial"], 0
-        queued = {group["record"]["task"] for group in saved["queue"]}
-        for serial in sorted(queued.union(map(int, saved["open_tasks"]))):
-            self._open(serial)
-
-    def close(self) -> None:
-        self._driver.close()
+        self._zero_variance_streak = 0
+        self._productive_tasks: set[int] = set()
 
     @property
-    def ready(self) -> int:
-        """Groups in the queue that have something to train."""
+    def ready_groups(self) -> int:
+        """How many queued groups have something to train."""
         return sum(bool(group.samples) for group in self._queue)
 
     @property
-    def _enough(self) -> bool:
-        config, ready = self._config, self.ready
-        scarce = ready > 0 and 0 < config.max_flat_groups <= len(self._queue) - ready
-        return scarce or ready >= config.groups_per_update
+    def update_due(self) -> bool:
+        """Whether the rollouts should stop now for an update."""
+        config = self.config
+        if config.synchronous:
+            return self.ready_groups > 0 and not self._driver.open_tasks
+        if not self._has_enough_groups or self._waits_for_old_tokens:
+            return False
+        if not self._sampler.begun():
+            return True
+        # An update empties the cache, so it waits for a segment, unless the cache is empty anyway.
+        decode_steps = self._counts["decode_steps"]
+        segment_passed = decode_steps == 0 or decode_steps >= config.segment_tokens
+        return config.partial_rollouts and segment_passed
 
     @property
-    def _interrupts(self) -> bool:
-        return self._config.segment_tokens > 0 and self._config.max_staleness > 0
+    def may_start_replies(self) -> bool:
+        """Whether new replies may start. They may not while an update waits for the begun ones."""
+        config = self.config
+        if config.synchronous or config.partial_rollouts or self._waits_for_old_tokens:
+            return True
+        return not self._has_enough_groups
+
+    def admit(self) -> None:
+        """Opens the next tasks of the training data, if there is room for their groups."""
+        if self._wants_more_tasks:
+            for _ in range(self.config.max_open_tasks - self._driver.open_tasks):
+                self._open(self._next_task_id)
+                self._next_task_id += 1
+        self._queue_output()
+
+    def wait_for_tools(self) -> bool:
+        """Returns whether the next chunk can be decoded, after waiting at most half a second."""
+        started = time.monotonic()
+        can_go_ahead = self._driver.wait_for_tools(self.may_start_replies)
+        self._counts["seconds/tools"] += time.monotonic() - started
+        return can_go_ahead
+
+    def deliver(self) -> None:
+        """Hands finished replies and calls to their tasks, and queues the groups that they emit."""
+        self._driver.deliver()
+        self._queue_output()
+
+    def add(self, replies: Mapping[RequestKey, list[Reply]]) -> None:
+        """Keeps a chunk's finished replies for the next `deliver`, and counts the chunk's work."""
+        self._driver.add(replies)
+        self._counts += self._sampler.counts - self._sampler_counts_seen
+        self._sampler_counts_seen = self._sampler.counts.copy()
+
+    def take_batch(self) -> RolloutBatch:
+        """Removes the due update's groups from the queue, oldest first, and returns them."""
+        self._queue.sort(key=lambda group: group.oldest_version)
+        size = len(self._queue) if self.config.synchronous else self._batch_size()
+        groups, self._queue = self._queue[:size], self._queue[size:]
+        counts, self._counts = self._counts, collections.Counter()
+        return RolloutBatch(groups, {**role_metrics(groups), **counts, "tasks": self._next_task_id})
+
+    def snapshot(self) -> RolloutSnapshot:
+        """Returns the present state, for a checkpoint."""
+        return RolloutSnapshot(
+            next_task_id=self._next_task_id,
+            open_tasks=self._driver.snapshot(),
+            queue=list(self._queue),
+            counts=dict(self._counts),
+            zero_variance_streak=self._zero_variance_streak,
+            productive_tasks=frozenset(self._productive_tasks),
+        )
+
+    def restore(self, saved: RolloutSnapshot) -> None:
+        """Goes on from a snapshot. Raises `Changed` if the system now makes other requests."""
+        self._next_task_id = saved.next_task_id
+        self._counts = collections.Counter(saved.counts)
+        self._zero_variance_streak = saved.zero_variance_streak
+        self._productive_tasks = set(saved.productive_tasks)
+        self._queue = [self._without_stale_tokens(group) for group in saved.queue]
+        lengths = [len(sample.tokens) for group in self._queue for sample in group.samples]
+        if max(lengths, default=0) > self._rollout_config.max_sequence_tokens:
+            raise Changed(
+                f"cannot resume: a queued sample has {max(lengths)} tokens, "
+                "over the roles' limits now"
+            )
+        for task_id in sorted(saved.open_tasks):
+            self._open(task_id, saved.open_tasks[task_id])
+
+    def restart(self, saved: RolloutSnapshot) -> None:
+        """Keeps only a snapshot's position in the data. Its open and queued tasks start again."""
+        self._driver.close()  # a `restore` that failed may have opened some
+        self._next_task_id = saved.next_task_id
+        self._queue, self._counts = [], collections.Counter()
+        self._zero_variance_streak, self._productive_tasks = 0, set()
+        queued = {group.task_id for group in saved.queue}
+        for task_id in sorted(queued.union(saved.open_tasks)):
+            self._open(task_id)
+
+    def close(self) -> None:
+        """Cancels the open tasks."""
+        self._driver.close()
 
     @property
-    def _waiting_on_old_tokens(self) -> bool:
-        """An update waits for tokens that it would make too stale, rather than waste them."""
+    def _has_enough_groups(self) -> bool:
+        config, ready = self.config, self.ready_groups
+        untrained = len(self._queue) - ready
+        gave_up_waiting = ready > 0 and 0 < config.max_flat_groups <= untrained
+        return gave_up_waiting or ready >= config.groups_per_update
+
+    @property
+    def _wants_more_tasks(self) -> bool:
+        config = self.config
+        if config.synchronous:
+            return not self._driver.open_tasks
+        if config.partial_rollouts:
+            # While an update waits, the slots stay busy with the one after it, and no further.
+            return self.ready_groups < 2 * config.groups_per_update
+        return not self._has_enough_groups
+
+    @property
+    def _waits_for_old_tokens(self) -> bool:
+        """Whether an update now would make a token of an open task too stale to train."""
         oldest = self._driver.oldest_version()
         return oldest is not None and self._is_last_chance(oldest)
 
     def _is_last_chance(self, version: int) -> bool:
-        return self._sampler.version - version >= self._config.max_staleness
+        return staleness.is_last_chance(version, self._sampler.version, self.config.max_staleness)
 
-    @property
-    def _draining(self) -> bool:
-        """Whether an update waits only for the replies under way, which it may not interrupt."""
-        return (
-            not (self._config.synchronous or self._interrupts or self._waiting_on_old_tokens)
-            and self._enough
-        )
+    def _without_stale_tokens(self, group: ScoredGroup) -> ScoredGroup:
+        oldest_allowed = self._sampler.version - self.config.max_staleness
+        group, stale_tokens = staleness.without_stale_tokens(group, oldest_allowed)
+        if stale_tokens:
+            self._counts["stale_tokens"] += stale_tokens
+        return group
 
-    @property
-    def _due(self) -> bool:
-        config, decode_steps = self._config, self._counts["decode_steps"]
-        if config.synchronous:
-            return self.ready > 0 and not self._driver.open_tasks
-        if not self._enough or self._waiting_on_old_tokens:
-            return False
-        # An update empties the cache, so it waits for a segment, unless the cache is empty anyway.
-        segment_passed = decode_steps == 0 or decode_steps >= config.segment_tokens
-        return not self._sampler.begun() or (self._interrupts and segment_passed)
+    def _batch_size(self) -> int:
+        """Returns how many groups from the front of the sorted queue go into this update."""
+        trained = [index for index, group in enumerate(self._queue) if group.samples]
+        # A backlog makes the update larger: dropping it would fall on each tree's later stages.
+        for index in trained[self.config.groups_per_update :]:
+            if not self._is_last_chance(self._queue[index].oldest_version):
+                return index
+        return len(self._queue)
 
-    def _admit(self) -> None:
-        config = self._config
-        if config.synchronous and self._driver.open_tasks:
-            return
-        # While an update waits, the slots stay busy with the one after it, and no further ahead.
-        room = self.ready < 2 * config.groups_per_update if self._interrupts else not self._enough
-        if not (room or config.synchronous):
-            return
-        for _ in range(config.max_open_tasks - self._driver.open_tasks):
-            self._open(self._next_serial)
-            self._next_serial += 1
+    def _open(self, task_id: int, saved: TaskSnapshot | None = None) -> None:
+        task = self._task_at(task_id)
+        self._driver.admit(task_id, lambda ctx: self._system.rollout(ctx, task), saved)
 
-    def _open(self, serial: int, saved: Mapping[str, Any] | None = None) -> None:
-        task = self._task_at(serial)
-        self._driver.admit(serial, lambda ctx: self._system.rollout(ctx, task), saved)
-
-    def _take(self) -> None:
-        output, roles = self._driver.take_output(), self._config.train_roles
+    def _queue_output(self) -> None:
+        """Queues the emitted groups, and stops the run if tasks keep giving nothing to train."""
+        output, train_roles = self._driver.take_output(), self.config.train_roles
         self._counts += output.counts
         if abandoned := sum(isinstance(result, Exception) for result in output.results.values()):
             self._counts["abandoned_tasks"] += abandoned
-        for group in output.groups:
-            question = self._task_at(group.turns[0]._request.key[0]).question
-            trained = not roles or group.role in roles
-            finished = Finished.of(group, question, self._stage.chat, trained)
-            self._queue.append(finished)
-            if finished.samples:
-                self._fruitful.add(finished.record["task"])
-                self._barren_tasks = 0
-        self._barren_tasks += len(output.results.keys() - self._fruitful)
-        self._fruitful -= output.results.keys()
-        if self._barren_tasks >= self._config.patience:
-            raise MarsjaxError(self._diagnosis())
+        for emitted in output.groups:
+            question = self._task_at(task_id_of(emitted)).question
+            trained = not train_roles or emitted.role in train_roles
+            group = ScoredGroup.of(emitted, question, self._rollout_config.chat, trained)
+            group = self._without_stale_tokens(group)
+            self._queue.append(group)
+            if group.samples:
+                self._productive_tasks.add(group.task_id)
+                self._zero_variance_streak = 0
+        ended = output.results.keys()
+        self._zero_variance_streak += len(ended - self._productive_tasks)
+        self._productive_tasks -= ended
+        if self._zero_variance_streak >= self.config.patience:
+            raise MarsjaxError(self._no_signal_message())
 
-    def _diagnosis(self) -> str:
+    def _no_signal_message(self) -> str:
         means = role_metrics(self._queue)
         facts = [f"{name} {value:.2f}" for name, value in means.items() if "length" not in name]
         facts += [
             f"{name} {count}" for name, count in self._counts.items() if "seconds" not in name
         ]
         return (
-            f"{self._barren_tasks} tasks in a row gave no group with unequal rewards to train on "
-            f"({', '.join(facts) or 'no group was emitted'}); check the roles' length limits, "
-            "the grader and the data's difficulty, or raise --patience"
+            f"{self._zero_variance_streak} tasks in a row gave no group with unequal rewards to "
+            f"train on ({', '.join(facts) or 'no group was emitted'}); check the roles' length "
+            "limits, the grader and the data's difficulty, or raise --patience"
         )

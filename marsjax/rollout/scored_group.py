@@ -1,76 +1,105 @@
-"""A finished group as plain data: what is logged of it, and what is trained."""
+"""A group with its rewards, as it waits in the queue for an update."""
 
 import collections
 import dataclasses
 import statistics
 from collections.abc import Iterable
-from typing import Any
 
 from marsjax.agents.chat import Chat
 from marsjax.agents.groups import Group
-from marsjax.agents.turns import conversation, to_sample, turn_record
+from marsjax.agents.turns import TurnRecord, conversation, oldest_version, to_sample
 from marsjax.records import Sample
 
 
 @dataclasses.dataclass(frozen=True)
-class Finished:
-    record: dict[str, Any]
-    """A row of the run folder's rollouts."""
-    samples: list[Sample]
-    """Empty if the group trains nothing."""
+class ScoredReply:
+    """One member of a scored group."""
+
+    turn: TurnRecord
+    earlier: tuple[TurnRecord, ...]
+    """The turns whose conversation it continues, oldest first."""
+    prompt_index: int
+    """Which of the group's `prompts` it answered."""
+    reward: float | None
+    advantage: float
+    unparsed: bool
+    first_version: int
+    """The policy version that sampled the conversation's first token."""
+    last_version: int
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoredGroup:
+    """An emitted group as plain data, which no longer refers to the task's coroutines."""
+
+    task_id: int
+    role: str
+    question: str
+    prompts: tuple[str, ...]
+    replies: tuple[ScoredReply, ...]
+    samples: tuple[Sample, ...]
+    """What the learner trains on. It is empty for a zero-variance group or a frozen role."""
 
     @classmethod
-    def of(cls, group: Group, question: str, chat: Chat, trained: bool) -> "Finished":
-        members = list(zip(group.turns, group.rewards, group.advantages, strict=True))
+    def of(cls, group: Group, question: str, chat: Chat, trained: bool) -> "ScoredGroup":
+        """Returns the record of an emitted group. `trained` says whether its role trains."""
         prompts = list(dict.fromkeys(turn._request.prompt for turn in group.turns))
-        replies = [
-            {
-                **turn_record(turn),
-                "prompt": prompts.index(turn._request.prompt),
-                "earlier": [
-                    {"role": each.role, **turn_record(each)} for each in conversation(turn)[:-1]
-                ],
-                "unparsed": bool(unparsed),
-                "reward": reward,
-                "advantage": advantage,
-                "versions": [conversation(turn)[0]._reply.versions[0], turn._reply.versions[-1]],
-            }
-            for (turn, reward, advantage), unparsed in zip(members, group.unparsed, strict=True)
-        ]
-        record = {
-            "task": group.turns[0]._request.key[0],
-            "role": group.role,
-            "question": question,
-            "prompts": [chat.decode(prompt) for prompt in prompts],
-            "replies": replies,
-        }
-        if group.flat or not trained:
-            return cls(record, [])
-        return cls(record, [to_sample(t, r, a) for t, r, a in members if r is not None])
+        members = zip(group.turns, group.rewards, group.advantages, group.unparsed, strict=True)
+        replies, samples = [], []
+        for turn, reward, advantage, unparsed in members:
+            turns = conversation(turn)
+            reply = ScoredReply(
+                turn=TurnRecord.of(turn),
+                earlier=tuple(TurnRecord.of(earlier) for earlier in turns[:-1]),
+                prompt_index=prompts.index(turn._request.prompt),
+                reward=reward,
+                advantage=advantage,
+                unparsed=bool(unparsed),
+                first_version=oldest_version(turns[0]),
+                last_version=turn._reply.versions[-1],
+            )
+            replies.append(reply)
+            if trained and not group.flat and reward is not None:
+                samples.append(to_sample(turn, reward, advantage))
+        return cls(
+            task_id=task_id_of(group),
+            role=group.role,
+            question=question,
+            prompts=tuple(chat.decode(prompt) for prompt in prompts),
+            replies=tuple(replies),
+            samples=tuple(samples),
+        )
 
     @property
     def oldest_version(self) -> int:
-        return min(reply["versions"][0] for reply in self.record["replies"])
+        """The policy version of its oldest trained token or, if it trains none, of any token."""
+        if self.samples:
+            return min(int(sample.versions[0]) for sample in self.samples)
+        return min(reply.first_version for reply in self.replies)
 
     @property
-    def flat_samples(self) -> int:
-        """How many scored replies it has if its rewards are all equal, and otherwise 0."""
-        replies = self.record["replies"]
-        scored = sum(reply["reward"] is not None for reply in replies)
-        return 0 if any(reply["advantage"] for reply in replies) else scored
+    def zero_variance(self) -> bool:
+        """Whether all its rewards are equal, so that it gives no gradient."""
+        return not any(reply.advantage for reply in self.replies)
 
 
-def role_metrics(groups: Iterable[Finished]) -> dict[str, float]:
-    """Means by role, over groups that train and groups that do not."""
+def task_id_of(group: Group) -> int:
+    """Returns the id of the task that sampled a group's turns."""
+    task_id, _ = group.turns[0]._request.key
+    return task_id
+
+
+def role_metrics(groups: Iterable[ScoredGroup]) -> dict[str, float]:
+    """Returns each role's mean reward, length and so on, over trained and untrained groups."""
     values: dict[str, list[float]] = collections.defaultdict(list)
     for group in groups:
-        role, replies = group.record["role"], group.record["replies"]
-        values[f"flat/{role}"].append(not any(reply["advantage"] for reply in replies))
-        for reply in replies:
-            if reply["reward"] is not None:
-                values[f"reward/{role}"].append(reply["reward"])
-            values[f"unscored/{role}"].append(reply["reward"] is None)
-            values[f"length/{role}"].append(reply["tokens"])
-            values[f"truncated/{role}"].append(reply["truncated"])
-            values[f"unparsed/{role}"].append(reply["unparsed"])
+        role = group.role
+        values[f"flat/{role}"].append(group.zero_variance)
+        for reply in group.replies:
+            if reply.reward is not None:
+                values[f"reward/{role}"].append(reply.reward)
+            values[f"unscored/{role}"].append(reply.reward is None)
+            values[f"length/{role}"].append(reply.turn.length)
+            values[f"truncated/{role}"].append(reply.turn.truncated)
+            values[f"unparsed/{role}"].append(reply.unparsed)
     return {name: statistics.fmean(values[name]) for name in sorted(values)}

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from marsjax.agents.chat import Chat
-from marsjax.agents.context import Stage
 from marsjax.agents.groups import Group
+from marsjax.agents.runtime import RolloutConfig
 from marsjax.records import Reply, Request, RequestKey
-from marsjax.rollout.driver import Driver, Main, Pause, no_pause
+from marsjax.rollout.driver import Driver, Main
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -24,7 +24,7 @@ class Truncated(str):
 
 
 def byte_tokenizer(template: str = CHATML, think_tokens: bool = True) -> Any:
-    """One token a byte, and Qwen's control tokens."""
+    """Returns a tokenizer with one token a byte, and Qwen's control tokens."""
     import tokenizers
     from transformers import PreTrainedTokenizerFast  # seconds to import
 
@@ -34,7 +34,9 @@ def byte_tokenizer(template: str = CHATML, think_tokens: bool = True) -> Any:
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens(["<|im_start|>", "<|im_end|>", "<|endoftext|>"])
-    backend.add_tokens(["<tool_call>", "</tool_call>", *["<think>", "</think>"] * think_tokens])
+    backend.add_tokens(["<tool_call>", "</tool_call>"])
+    if think_tokens:
+        backend.add_tokens(["<think>", "</think>"])
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
         eos_token="<|im_end|>",
@@ -44,12 +46,13 @@ def byte_tokenizer(template: str = CHATML, think_tokens: bool = True) -> Any:
 
 
 class ScriptedSampler:
-    """`script(role, prompt, member)` gives a reply's text, or its exact ids."""
+    """A `ReplySource` with no model: `script(role, prompt, index)` gives a reply's text or ids."""
 
     def __init__(self, script: Callable[[str, str, int], Any], tokenizer: Any = None) -> None:
         self.tokenizer = tokenizer or byte_tokenizer()
         self._end = self.tokenizer.eos_token_id
-        self.stage = Stage(Chat(self.tokenizer, {self._end}), seed="0", longest=2**31)
+        chat = Chat(self.tokenizer, {self._end})
+        self.rollout_config = RolloutConfig(chat, seed="0", max_sequence_tokens=2**31)
         self.version = 0
         self.counts = collections.Counter[str]()
         self.requests: list[Request] = []
@@ -61,12 +64,13 @@ class ScriptedSampler:
         return not self.open
 
     def prompts(self, role: str) -> list[str]:
+        """Returns the text of every prompt that a role has been given."""
         return [self.tokenizer.decode(r.prompt) for r in self.requests if r.role == role]
 
     def submit(self, request: Request, partial: list[Reply] | None = None) -> None:
         self.requests.append(request)
         prompt = self.tokenizer.decode(request.prompt)
-        texts = [self._script(request.role, prompt, member) for member in range(request.n)]
+        texts = [self._script(request.role, prompt, index) for index in range(request.n)]
         replies = partial or [Reply() for _ in texts]
         self.open[request.key] = request, [self._ids(text) for text in texts], replies
 
@@ -74,30 +78,39 @@ class ScriptedSampler:
         self.open.pop(key, None)
 
     def begun(self) -> dict[RequestKey, int]:
-        firsts = {k: [r.versions[0] for r in v[2] if r.tokens] for k, v in self.open.items()}
-        return {key: min(versions) for key, versions in firsts.items() if versions}
+        oldest = {}
+        for key, (_, _, replies) in self.open.items():
+            if versions := [reply.versions[0] for reply in replies if reply.tokens]:
+                oldest[key] = min(versions)
+        return oldest
 
     def unfinished(self) -> dict[RequestKey, list[Reply]]:
         return {key: copy.deepcopy(replies) for key, (_, _, replies) in self.open.items()}
 
-    def step(
-        self, start_new: bool = True, meanwhile: Pause = no_pause
-    ) -> list[tuple[RequestKey, list[Reply]]]:
-        running = sorted(self.open if start_new else self.begun())
-        meanwhile()
-        running = [key for key in running if key in self.open]
+    def dispatch(self, start_new: bool = True) -> list[RequestKey]:
+        return sorted(self.open if start_new else self.begun())
+
+    def collect(self, chunk: list[RequestKey]) -> dict[RequestKey, list[Reply]]:
+        running = [key for key in chunk if key in self.open]
         self.counts["decode_steps"] += bool(running)
+        finished = {}
         for key in running:
-            for ids, reply in zip(*self.open[key][1:], strict=True):
+            _, scripted_ids, replies = self.open[key]
+            for ids, reply in zip(scripted_ids, replies, strict=True):
                 if not reply.finish:
-                    reply.tokens.append(ids[len(reply.tokens)])
-                    reply.logprobs.append(-1.0)
-                    reply.versions.append(self.version)
-                    self.counts["decoded_tokens"] += 1
-                    if len(reply.tokens) == len(ids):
-                        reply.finish = "end" if ids[-1] == self._end else "length"
-        done = [key for key in running if all(reply.finish for reply in self.open[key][2])]
-        return [(key, self.open.pop(key)[2]) for key in done]
+                    self._add_token(reply, ids)
+            if all(reply.finish for reply in replies):
+                finished[key] = replies
+                del self.open[key]
+        return finished
+
+    def _add_token(self, reply: Reply, ids: list[int]) -> None:
+        reply.tokens.append(ids[len(reply.tokens)])
+        reply.logprobs.append(-1.0)
+        reply.versions.append(self.version)
+        self.counts["decoded_tokens"] += 1
+        if len(reply.tokens) == len(ids):
+            reply.finish = "end" if ids[-1] == self._end else "length"
 
     def _ids(self, text: Any) -> list[int]:
         if isinstance(text, list):
@@ -110,16 +123,16 @@ class ScriptedSampler:
         return [*ids, self._end]
 
 
-def play_through(
-    main: Main, sampler: ScriptedSampler, serial: int = 0, deterministic: bool = True
+def run_task(
+    main: Main, sampler: ScriptedSampler, task_id: int = 0, deterministic: bool = True
 ) -> tuple[Any, list[Group], collections.Counter[str]]:
-    """Runs `main(ctx)` to its end. Gives its result, its groups and its counts."""
+    """Runs `main(ctx)` to its end, and returns its result, its groups and its counts."""
     groups, counts = list[Group](), collections.Counter[str]()
-    with contextlib.closing(Driver(sampler, sampler.stage, deterministic)) as driver:
-        driver.admit(serial, main)
+    with contextlib.closing(Driver(sampler, sampler.rollout_config, deterministic)) as driver:
+        driver.admit(task_id, main)
         while True:
-            output = driver.tick()
+            output = driver.step()
             groups += output.groups
             counts += output.counts
             if output.results:
-                return output.results[serial], groups, counts
+                return output.results[task_id], groups, counts

@@ -15,25 +15,28 @@ from marsjax.rollout.driver import Driver
 
 
 class LoadedSystem:
-    """What `marsjax.load` gives. Questions from any thread or task are decoded in one batch."""
+    """A system with its weights, as `marsjax.load` returns it.
+
+    Questions from any thread or task are decoded in one batch.
+    """
 
     def __init__(self, system: System, driver: Driver) -> None:
         self._system = system
         self._driver = driver
         self._questions: queue.SimpleQueue[tuple[str, Future[str]] | None] = queue.SimpleQueue()
         self._open: dict[int, Future[str]] = {}
-        self._serials = itertools.count()
+        self._task_ids = itertools.count()
         self._lock = threading.Lock()
         self._closed = False
         self._thread = threading.Thread(target=self._serve, name="marsjax-answer", daemon=True)
         self._thread.start()
 
     async def answer(self, question: str) -> str:
-        """Empty if the system gave none. It may raise `Outage` or `PromptTooLong`."""
+        """Returns the answer, or "" if there is none. It may raise `Outage` or `PromptTooLong`."""
         return await asyncio.wrap_future(self.submit(question))
 
     def submit(self, question: str) -> Future[str]:
-        """The same without asyncio: `submit(question).result()`."""
+        """Returns a future of the answer, for use without asyncio: `submit(question).result()`."""
         if not isinstance(question, str):
             raise TypeError(f"a question is a string, not {question!r:.60}")
         future: Future[str] = Future()
@@ -59,27 +62,32 @@ class LoadedSystem:
         while self._open or not (self._closed and self._questions.empty()):
             try:
                 self._admit(wait=not self._open)
-                results = self._driver.tick(pause=self._admit).results
+                results = self._driver.step().results
             except BaseException as error:  # the driver cannot say whose fault it was
                 self._driver.close()
                 results = self._driver.take_output().results
                 results = dict.fromkeys(self._open, error) | results
-            for serial, result in results.items():
-                future = self._open.pop(serial)
-                failed = isinstance(result, BaseException)
-                future.set_exception(result) if failed else future.set_result(result)
+            for task_id, result in results.items():
+                future = self._open.pop(task_id)
+                if isinstance(result, BaseException):
+                    future.set_exception(result)
+                else:
+                    future.set_result(result)
         self._driver.close()
         del self._driver
 
-    def _admit(self, wait: bool = False) -> None:
+    def _admit(self, wait: bool) -> None:
+        """Opens a task for each queued question. With `wait`, it blocks until there is one."""
         while wait or not self._questions.empty():
-            wait, job = False, self._questions.get()
+            job = self._questions.get()
+            wait = False
             if job is None:
                 raise MarsjaxError("the system was closed before it answered")
             question, future = job
             if future.set_running_or_notify_cancel():
-                self._open[serial := next(self._serials)] = future
-                self._driver.admit(serial, functools.partial(self._answer, question))
+                task_id = next(self._task_ids)
+                self._open[task_id] = future
+                self._driver.admit(task_id, functools.partial(self._answer, question))
 
     async def _answer(self, question: str, ctx: Context) -> str:
         return await self._system.answer(ctx, question)

@@ -8,24 +8,41 @@ from jax.typing import DTypeLike
 
 from marsjax.errors import require
 from marsjax.kernels.paged_attention import BACKENDS
-from marsjax.options import Options, option
+from marsjax.options import Options, Trait, flag
 
 _BUCKETS = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class SamplerConfig(Options):
-    slots: int = option(64, "Replies that each replica decodes at once.", minimum=1)
-    decode_steps: int = option(16, "Tokens decoded between two visits to the host.", minimum=1)
-    prefill_tokens: int = option(1024, "Most prompt tokens a replica takes in one call.", minimum=1)
-    page_size: int = option(16, "Tokens in a page of the KV cache.", minimum=1)
-    cache_tokens: int = option(
-        0, "Tokens in each replica's KV cache; 0 sizes it from the slots and the memory.", minimum=0
+    slots: int = flag(
+        64, "Replies that each replica decodes at once.", Trait.CHANGES_NO_SCORE, minimum=1
     )
-    paged_backend: str = option("auto", "The sampler's attention.", choices=BACKENDS)
-    kv_cache_dtype: str = option(
+    decode_steps: int = flag(
+        16, "Tokens decoded between two visits to the host.", Trait.CHANGES_NO_SCORE, minimum=1
+    )
+    prefill_tokens: int = flag(
+        1024, "Most prompt tokens a replica takes in one call.", Trait.CHANGES_NO_SCORE, minimum=1
+    )
+    page_size: int = flag(
+        16, "Tokens in a page of the KV cache.", Trait.CHANGES_NO_SCORE, minimum=1
+    )
+    cache_tokens: int = flag(
+        0,
+        "Tokens in each replica's KV cache; 0 sizes it from the slots and the memory.",
+        Trait.CHANGES_NO_SCORE | Trait.NOT_INHERITED,
+        minimum=0,
+    )
+    paged_backend: str = flag(
+        "auto",
+        "The sampler's attention.",
+        Trait.CHANGES_NO_SCORE | Trait.NOT_INHERITED,
+        choices=BACKENDS,
+    )
+    kv_cache_dtype: str = flag(
         "auto",
         "auto is --dtype. float8 halves bfloat16's bytes, and makes --importance_cap 2 by default.",
+        Trait.NOT_INHERITED | Trait.ADDED_LATER,
         choices=("auto", "float8"),
     )
 

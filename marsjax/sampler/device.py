@@ -11,8 +11,6 @@ from marsjax.sampler.commands import CopyCommand, DecodeCommand, PrefillCommand
 
 
 class SamplerDevice:
-    COMMANDS = "prefill", "copy_pages", "decode"
-
     def __init__(self, setup: programs.Setup) -> None:
         self.setup = setup
         self._weights: SplitWeights | None = None

@@ -5,24 +5,46 @@ import concurrent.futures
 import copy
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import jax
 
 from marsjax.records import Reply, Request, RequestKey
 from marsjax.sampler import commands
-from marsjax.sampler.device import SamplerDevice
-from marsjax.sampler.programs import Decoded
+from marsjax.sampler.programs import Decoded, Setup
 from marsjax.sampler.scheduler import Plan, Scheduler, Sequence
 
 _FETCHER = concurrent.futures.ThreadPoolExecutor(1, "marsjax-fetch")
 
 
+class SamplerCommands(Protocol):
+    """What a sampler asks of its devices: a `SamplerDevice`, or its proxy for many hosts."""
+
+    @property
+    def setup(self) -> Setup: ...
+    def prefill(self, command: commands.PrefillCommand) -> None: ...
+    def wait(self) -> None: ...
+    def copy_pages(self, command: commands.CopyCommand) -> None: ...
+    def decode(self, command: commands.DecodeCommand) -> Decoded: ...
+
+
+class Chunk(NamedTuple):
+    """`--decode_steps` tokens for each running sequence, which the devices are computing."""
+
+    plans: list[Plan]
+    started: float
+    result: concurrent.futures.Future[tuple[Decoded, float]]
+    """The tokens on the host, and the time at which the devices finished."""
+
+
 class Sampler:
-    """It assumes that the device's cache is its own, from construction or `restart` onwards."""
+    """Continuous batching: it takes requests, and returns their replies as they finish.
+
+    It assumes that the device's cache is its own, from construction or `restart` onwards.
+    """
 
     def __init__(
-        self, device: SamplerDevice, detokenize: Callable[[list[int]], str], version: int = 0
+        self, device: SamplerCommands, detokenize: Callable[[list[int]], str], version: int = 0
     ) -> None:
         self.version = version
         self.counts: Any = collections.Counter()  # of tokens and steps, and of seconds
@@ -67,29 +89,31 @@ class Sampler:
             for key, group in self._groups.items()
         }
 
-    def step(
-        self, start_new: bool = True, meanwhile: Callable[[], object] = lambda: None
-    ) -> list[tuple[RequestKey, list[Reply]]]:
-        """Decodes one chunk, and returns the requests whose last reply ended in it.
+    def dispatch(self, start_new: bool = True) -> Chunk | None:
+        """Prefills what needs it, and starts to decode a chunk. Returns None if nothing can run.
 
-        `meanwhile` runs while the devices decode. It may submit and cancel.
+        Without `start_new`, only requests that have tokens go on. Requests may be submitted and
+        cancelled before the chunk is collected.
         """
-        shapes, evictions = self._scheduler.shapes, self._scheduler.evictions
+        evictions = self._scheduler.evictions
         plans = self._scheduler.plan(None if start_new else self.begun())
         self.counts["evictions"] += self._scheduler.evictions - evictions
         if not any(plan.decodes for plan in plans):
-            meanwhile()
-            return []
+            return None
         self._prefill(plans)
-        command, started = commands.decode_command(plans, shapes), time.monotonic()
-        fetching = _FETCHER.submit(_fetch, self._device.decode(command))
-        meanwhile()
-        decoded, finished = fetching.result()
+        command, started = commands.decode_command(plans, self._scheduler.shapes), time.monotonic()
+        return Chunk(plans, started, _FETCHER.submit(_fetch, self._device.decode(command)))
+
+    def collect(self, chunk: Chunk | None) -> dict[RequestKey, list[Reply]]:
+        """Waits for a chunk, and returns the replies of the requests that ended in it."""
+        if chunk is None:
+            return {}
+        decoded, finished = chunk.result.result()
         steps = int((decoded.tokens >= 0).any((0, 1)).sum())
-        self.counts.update({"decode_steps": steps, "seconds/decode": finished - started})
+        self.counts.update({"decode_steps": steps, "seconds/decode": finished - chunk.started})
 
         ended = set()
-        for replica, plan in enumerate(plans):
+        for replica, plan in enumerate(chunk.plans):
             for slot, sequence in enumerate(plan.decodes):
                 if sequence.request.key in self._groups:
                     self._extend(sequence, decoded, (replica, slot))
@@ -98,7 +122,7 @@ class Sampler:
         self._scheduler.remove(ended)
         keys = sorted({sequence.request.key for sequence in ended})
         done = [key for key in keys if all(s.reply.finish for s in self._groups[key])]
-        return [(key, [s.reply for s in self._groups.pop(key)]) for key in done]
+        return {key: [s.reply for s in self._groups.pop(key)] for key in done}
 
     def _sequence(self, request: Request, member: int, reply: Reply) -> Sequence:
         return Sequence(request, member, reply)

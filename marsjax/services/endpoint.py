@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from marsjax.errors import require
-from marsjax.options import Options, option
+from marsjax.options import Options, Trait, flag
 from marsjax.services.service import Limits, Service, bearer
 
 # The server tokenises a whole prompt at once, so a zero-width space keeps these as letters.
@@ -16,12 +16,16 @@ _THINKING = re.compile(r"(?:\s*<think>)?(.*)</think>|\s*<think>(.*)", re.DOTALL)
 
 @dataclasses.dataclass(frozen=True)
 class EndpointConfig(Options):
-    endpoint_roles: tuple[str, ...] = option((), "The roles that another model plays.")
-    endpoint_url: tuple[str, ...] = option((), "An OpenAI-compatible base URL, or one a role.")
-    endpoint_model: tuple[str, ...] = option((), "The model's name there, or one a role.")
-    endpoint_seconds: float = option(1800.0, "Time for one try at a reply.", above=0)
-    endpoint_concurrency: int = option(
-        16, "Requests at once, for each role.", minimum=1, maximum=64
+    endpoint_roles: tuple[str, ...] = flag((), "The roles that another model plays.")
+    endpoint_url: tuple[str, ...] = flag(
+        (), "An OpenAI-compatible base URL, or one a role.", Trait.CHANGES_NO_SCORE
+    )
+    endpoint_model: tuple[str, ...] = flag((), "The model's name there, or one a role.")
+    endpoint_seconds: float = flag(
+        1800.0, "Time for one try at a reply.", Trait.CHANGES_NO_SCORE, above=0
+    )
+    endpoint_concurrency: int = flag(
+        16, "Requests at once, for each role.", Trait.CHANGES_NO_SCORE, minimum=1, maximum=64
     )
 
     def players(self) -> dict[str, "Endpoint"]:

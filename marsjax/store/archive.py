@@ -1,4 +1,4 @@
-"""A pipeline's snapshot as a file: a zip of JSON, and of the per-token columns as raw arrays.
+"""A tree of plain data and arrays as one zip file: JSON, and the arrays' raw bytes beside it.
 
 Open tasks hold tens of millions of tokens, which JSON would make slow and several times larger.
 Zip's checksums show any damage.
@@ -10,45 +10,34 @@ from typing import IO, Any
 
 import numpy as np
 
-from marsjax.records import Reply, Sample, route_array
-
 _JSON, _ARRAYS = "snapshot.json", "arrays.bin"
-_COLUMNS = {"tokens": "<i4", "logprobs": "<f4", "versions": "<i4"}
 
 
-def write_snapshot(file: IO[bytes], snapshot: Any) -> None:
-    """`snapshot` is plain data, `Reply`s and `Sample`s. No key in it may start with "$"."""
+def write_archive(file: IO[bytes], tree: Any) -> None:
+    """Writes plain data and NumPy arrays. No dict in `tree` may have the key "$array"."""
     with zipfile.ZipFile(file, "w") as archive:
         with archive.open(_ARRAYS, "w", force_zip64=True) as arrays:
             offset = 0
 
-            def encode(value: Any) -> Any:
+            def write_array(array: np.ndarray) -> dict[str, Any]:
                 nonlocal offset
-                if isinstance(value, np.ndarray):
-                    start, offset = offset, offset + arrays.write(value.tobytes())
-                    return {"$array": [value.dtype.str, value.shape, start]}
-                fields = vars(value) | {"routes": route_array(value.routes)}
-                if isinstance(value, Sample):
-                    return {"$sample": fields}
-                return {"$reply": fields | {k: np.array(fields[k], t) for k, t in _COLUMNS.items()}}
+                start = offset
+                offset += arrays.write(array.tobytes())
+                return {"$array": [array.dtype.str, array.shape, start]}
 
-            text = json.dumps(snapshot, default=encode)
+            text = json.dumps(tree, default=write_array)
         archive.writestr(_JSON, text, zipfile.ZIP_DEFLATED, compresslevel=1)
 
 
-def read_snapshot(file: IO[bytes]) -> Any:
+def read_archive(file: IO[bytes]) -> Any:
+    """Returns the tree that `write_archive` wrote."""
     with zipfile.ZipFile(file) as archive:
         arrays = archive.read(_ARRAYS)
 
-        def decode(saved: dict[str, Any]) -> Any:
-            match saved:
-                case {"$array": [dtype, shape, start]}:
-                    return np.ndarray(shape, dtype, arrays, start).copy()
-                case {"$sample": fields}:
-                    return Sample(**fields | {"routes": tuple(map(bytes, fields["routes"]))})
-                case {"$reply": fields}:
-                    lists = {name: fields[name].tolist() for name in _COLUMNS}
-                    return Reply(**fields | lists | {"routes": list(map(bytes, fields["routes"]))})
-            return saved
+        def read_array(saved: dict[str, Any]) -> Any:
+            if "$array" not in saved:
+                return saved
+            dtype, shape, start = saved["$array"]
+            return np.ndarray(shape, dtype, arrays, start).copy()
 
-        return json.loads(archive.read(_JSON), object_hook=decode)
+        return json.loads(archive.read(_JSON), object_hook=read_array)

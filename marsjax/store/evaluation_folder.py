@@ -1,87 +1,214 @@
 """An evaluation's folder. Its transcripts are also what it resumes from."""
 
+import collections
+import dataclasses
 import json
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from etils import epath
 
 from marsjax import storage
+from marsjax.agents.runtime import Event
 from marsjax.errors import require
+from marsjax.records import Task
 from marsjax.storage import read_rows
-from marsjax.store.lock import Claim
+from marsjax.store.lock import LOCK_FILE, RunLock
 from marsjax.store.run_folder import require_format
 from marsjax.version import VERSION
 
 FORMAT_VERSION = 1
 _MANIFEST = "evaluation.json"
 _FLUSH_SECONDS = 10
-_KEPT = "scores", "tokens", "error", "prompts_too_long"
-
-Key = tuple[str, int]
-"""A task's digest, and a sample's number."""
+_NEEDED_KEYS = {"task_digest", "sample", "scores", "tokens", "error", "prompts_too_long"}
 
 
-class Transcripts:
-    def __init__(self, path: epath.Path, identity: Mapping[str, str], source: str) -> None:
-        """Claims a folder, and refuses one that was scored in another way."""
+class SampleKey(NamedTuple):
+    """Which sample of which task. It does not depend on the task's file or its place there."""
+
+    task_digest: str
+    sample_index: int
+
+
+@dataclasses.dataclass(frozen=True)
+class SampleToRun:
+    """One try at one task of a file."""
+
+    key: SampleKey
+    task: Task
+    data: str
+    """The file's name, as it was given."""
+    task_index: int
+
+
+@dataclasses.dataclass(frozen=True)
+class SampleResult:
+    """What one try at a task gave, without its turns."""
+
+    scores: Mapping[str, float | str | None]
+    """What `System.evaluate` returned. It is empty if there was an error."""
+    error: str | None
+    outage: bool
+    """Whether that error was an outage, rather than a prompt over its limit."""
+    tokens: Mapping[str, int]
+    """The tokens that each role sampled."""
+    prompts_too_long: Mapping[str, int]
+
+    @property
+    def numbers(self) -> dict[str, float]:
+        """The scores that can be averaged. A sample with none is not scored."""
+        return {name: value for name, value in self.scores.items() if isinstance(value, float)}
+
+
+class EvaluationFolder:
+    """The stored samples of one set of weights under one set of settings."""
+
+    def __init__(
+        self,
+        path: epath.Path,
+        identity: Mapping[str, str],
+        weights: str,
+        run_lock: RunLock | None = None,
+    ) -> None:
+        """Opens the folder, and refuses one that was scored under another `identity`.
+
+        `weights` says in words what is scored. A run that is training passes its own lock, and
+        otherwise the folder gets one.
+        """
         self.path = path
-        self.settings = " ".join(f"{k}={text}" for k, text in identity.items() if k[0] == "-")
-        self.known: dict[Key, dict[str, Any]] = {}
-        """Each sample's latest row, less its turns."""
+        self.results: dict[SampleKey, SampleResult] = {}
+        """Each sample's latest result."""
+        self._identity = identity
         self._unwritten: list[str] = []
         self._written_at = time.monotonic()
-        self._claim = Claim(path, "--output")
+        self._file_count = 0
+        self._owns_lock = run_lock is None
+        self._lock = run_lock or RunLock(path, "--output")
         try:
-            self._check(identity, source)
-            files = sorted((path / "transcripts").glob("[0-9]*.jsonl"))
-            self._files = max((int(f.stem) for f in files if f.stem.isdecimal()), default=0)
-            for file in files:
-                for row in read_rows(file):
-                    self._remember(row, file)
+            self._check_manifest(weights)
+            self._read_transcripts()
         except BaseException:
-            self._claim.close()
+            self.close()
             raise
 
-    def add(self, row: dict[str, Any]) -> None:
+    def add(
+        self,
+        sample: SampleToRun,
+        scores: Mapping[str, Any],
+        error: str | None,
+        events: Sequence[Event],
+    ) -> None:
+        """Records a sample's transcript, which the next flush writes."""
+        tokens, prompts_too_long = collections.Counter[str](), collections.Counter[str]()
+        for event in events:
+            if event["kind"] == "turn":
+                tokens[event["role"]] += event["tokens"]
+            elif event["kind"] == "too_long":
+                prompts_too_long[event["role"]] += 1
+        row = {
+            "data": sample.data,
+            "task": sample.task_index,
+            "task_digest": sample.key.task_digest,
+            "sample": sample.key.sample_index,
+            "question": sample.task.question,
+            "answers": sample.task.answers,
+            "scores": scores,
+            "error": error,
+            "tokens": tokens,
+            "prompts_too_long": prompts_too_long,
+            "events": events,
+        }
         self._unwritten.append(json.dumps(row) + "\n")
-        self._remember(row, self.path)
+        self._remember(row)
 
-    def flush(self, now: bool = False) -> None:
-        """A new file each time, since a bucket cannot append."""
-        if self._unwritten and (now or time.monotonic() - self._written_at > _FLUSH_SECONDS):
-            self.write(f"transcripts/{self._files + 1:06d}.jsonl", "".join(self._unwritten))
-            self._files, self._unwritten, self._written_at = self._files + 1, [], time.monotonic()
+    def flush_if_due(self) -> None:
+        """Flushes, if some seconds have passed since the last time."""
+        if time.monotonic() - self._written_at > _FLUSH_SECONDS:
+            self.flush()
 
-    def write(self, name: str, text: str) -> None:
-        self._claim.check()
-        storage.write_text(self.path / name, text)
+    def flush(self) -> None:
+        """Writes the new transcripts to a new file, since a bucket cannot append."""
+        if self._unwritten:
+            self._write(f"transcripts/{self._file_count + 1:06d}.jsonl", "".join(self._unwritten))
+            self._file_count += 1
+            self._unwritten, self._written_at = [], time.monotonic()
+
+    def write_scores(self, step: int | None, files: Mapping[str, Any]) -> None:
+        """Adds these files' summaries to `scores.json`, which keeps those of other files."""
+        earlier = next(iter(read_rows(self.path / "scores.json")), {}).get("files", {})
+        flags = [f"{name}={text}" for name, text in self._identity.items() if name.startswith("--")]
+        scores = {
+            "format_version": FORMAT_VERSION,
+            "step": step,
+            "settings": " ".join(flags),
+            "files": {**earlier, **files},
+        }
+        self._write("scores.json", json.dumps(scores) + "\n")
+
+    def write_selected(self, selected: Sequence[tuple[Task, int]]) -> epath.Path:
+        """Writes tasks, each with its number of right samples, as a task file, and returns it."""
+        lines = []
+        for task, passes in selected:
+            # `load_tasks` prefers these two names to any other column's.
+            own = {"question": task.question, "answer": task.answers, "passes": passes}
+            others = {name: task.columns[name] for name in task.columns if name.lower() not in own}
+            lines.append(json.dumps(own | others, default=str) + "\n")
+        self._write("selected.jsonl", "".join(lines))
+        return self.path / "selected.jsonl"
 
     def close(self) -> None:
+        """Flushes, and releases the folder's own lock."""
         try:
-            self.flush(now=True)
+            self.flush()
         finally:
-            self._claim.close()
+            if self._owns_lock:
+                self._lock.close()
 
-    def _remember(self, row: dict[str, Any], file: epath.Path) -> None:
-        whole = {"task_digest", "sample", *_KEPT} <= row.keys()
-        require(whole, f"{file} holds a row that is no transcript")
-        kept = {name: row[name] for name in _KEPT}
-        self.known[row["task_digest"], row["sample"]] = kept
+    def _write(self, name: str, text: str) -> None:
+        self._lock.check()
+        storage.write_text(self.path / name, text)
 
-    def _check(self, identity: Mapping[str, str], source: str) -> None:
-        if not (saved := read_rows(self.path / _MANIFEST)):
-            others = [p for p in self.path.iterdir() if p.name != "claim.json" and p.name[0] != "."]
+    def _check_manifest(self, weights: str) -> None:
+        """Writes a new folder's manifest, or refuses one with another format or identity."""
+        saved = read_rows(self.path / _MANIFEST)
+        if not saved:
+            names = [path.name for path in self.path.iterdir()] if self.path.exists() else []
+            others = [name for name in names if name != LOCK_FILE and not name.startswith(".")]
             require(not others, f"{self.path} holds other files; choose another --output")
-            manifest = {"format_version": FORMAT_VERSION, "identity": identity}
-            about = {"weights": source, "marsjax": VERSION}
-            return self.write(_MANIFEST, json.dumps(manifest | about) + "\n")
+            manifest = {
+                "format_version": FORMAT_VERSION,
+                "identity": self._identity,
+                "weights": weights,
+                "marsjax": VERSION,
+            }
+            self._write(_MANIFEST, json.dumps(manifest) + "\n")
+            return
         require_format(self.path, saved[0], FORMAT_VERSION)
-        theirs = saved[0].get("identity", {})
-        changed = sorted(k for k in {*theirs, *identity} if theirs.get(k) != identity.get(k))
+        ours, theirs = self._identity, saved[0].get("identity", {})
+        changed = sorted(name for name in {*theirs, *ours} if theirs.get(name) != ours.get(name))
         require(
             not changed,
             f"{self.path} holds an evaluation that differs in {', '.join(changed)}; "
             "choose another --output",
+        )
+
+    def _read_transcripts(self) -> None:
+        for file in sorted((self.path / "transcripts").glob("[0-9]*.jsonl")):
+            if file.stem.isdecimal():
+                self._file_count = max(self._file_count, int(file.stem))
+            for row in read_rows(file):
+                require(row.keys() >= _NEEDED_KEYS, f"{file} holds a row that is no transcript")
+                self._remember(row)
+
+    def _remember(self, row: Mapping[str, Any]) -> None:
+        # A system may also raise `Outage` by itself, which leaves an error and no event.
+        has_outage_event = any(event["kind"] == "outage" for event in row.get("events", ()))
+        failed_otherwise = row["error"] is not None and not row["prompts_too_long"]
+        self.results[SampleKey(row["task_digest"], row["sample"])] = SampleResult(
+            scores=row["scores"],
+            error=row["error"],
+            outage=has_outage_event or failed_otherwise,
+            tokens=row["tokens"],
+            prompts_too_long=row["prompts_too_long"],
         )

@@ -1,4 +1,4 @@
-"""One run at a time in a folder, on a disk or in a bucket. A dead run's claim blocks nobody."""
+"""One run at a time in a folder, on a disk or in a bucket. A dead run's lock blocks nobody."""
 
 import contextlib
 import fcntl
@@ -16,49 +16,55 @@ from etils import epath
 from marsjax import storage
 from marsjax.errors import MarsjaxError, require
 
+LOCK_FILE = "claim.json"
 _BEAT_SECONDS = 5.0
 _MISSED_BEATS = 4
 
 
-class Claim:
-    """On one machine the kernel's lock decides. Between machines a file that keeps changing does.
+class RunLock:
+    """An exclusive lock on a folder, held from construction until `close`.
 
-    No clocks are compared. A run that was only frozen finds the other's claim, and stops.
+    On one machine it is the kernel's `flock`. Between machines it is a heartbeat: a file that the
+    holder keeps changing, so that no clocks are compared. A holder that was only frozen finds
+    another's name in the file when it wakes, and stops.
     """
 
     def __init__(self, folder: epath.Path, flag: str = "--run_dir") -> None:
         """`flag` is the one that names the folder."""
         self._flag = flag
-        self._path = folder / "claim.json"
+        self._path = folder / LOCK_FILE
         self._ours = {"host": socket.gethostname(), "pid": os.getpid(), "id": uuid.uuid4().hex}
         self._taken_by: dict[str, Any] = {}
         self._released = threading.Event()
         with contextlib.ExitStack() as stack:
-            locked = not storage.is_remote(folder) and self._lock(stack)
+            locked = not storage.is_remote(folder) and self._flock(stack)
             theirs = self._read()
             if theirs and not (locked and theirs.get("host") == self._ours["host"]):
                 for _ in range(_MISSED_BEATS):
                     time.sleep(_BEAT_SECONDS)
-                    require(self._read() in (theirs, {}), self._in_use(theirs))
+                    require(self._read() in (theirs, {}), self._in_use_message(theirs))
             self._write(0)
             self._looked_at = time.monotonic()
             self._unlock = stack.pop_all()
-        self._heart = threading.Thread(target=self._beat, name="marsjax-claim", daemon=True)
-        self._heart.start()
+        self._heartbeat = threading.Thread(target=self._beat, name="marsjax-lock", daemon=True)
+        self._heartbeat.start()
 
     def check(self) -> None:
+        """Raises an error if another process has taken the folder over."""
         if time.monotonic() - self._looked_at > 2 * _BEAT_SECONDS:  # as after being frozen
-            self._look()
-        require(not self._taken_by, self._in_use(self._taken_by))
+            self._look_for_takeover()
+        require(not self._taken_by, self._in_use_message(self._taken_by))
 
     def close(self) -> None:
+        """Releases the lock."""
         self._released.set()
-        self._heart.join()
+        self._heartbeat.join()
         with self._unlock, contextlib.suppress(OSError):
             if self._read().get("id") == self._ours["id"]:
                 self._path.unlink()
 
-    def _lock(self, stack: contextlib.ExitStack) -> bool:
+    def _flock(self, stack: contextlib.ExitStack) -> bool:
+        """Takes the kernel's lock, and returns False if the file system has none."""
         with storage.writing(self._path.parent):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             folder = os.open(self._path.parent, os.O_RDONLY)
@@ -66,7 +72,7 @@ class Claim:
         try:
             fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise MarsjaxError(self._in_use(self._read())) from None
+            raise MarsjaxError(self._in_use_message(self._read())) from None
         except OSError:  # some network file systems have no such lock
             return False
         return True
@@ -76,12 +82,12 @@ class Claim:
             if self._released.wait(_BEAT_SECONDS):
                 return
             with contextlib.suppress(Exception):  # the run's own writes report a failing disk
-                self._look()
+                self._look_for_takeover()
                 if self._taken_by:
                     return
                 self._write(beat)
 
-    def _look(self) -> None:
+    def _look_for_takeover(self) -> None:
         if (present := self._read()) and present.get("id") != self._ours["id"]:
             self._taken_by = present
         self._looked_at = time.monotonic()
@@ -95,7 +101,7 @@ class Claim:
     def _write(self, beat: int) -> None:
         storage.write_text(self._path, json.dumps(self._ours | {"beat": beat}))
 
-    def _in_use(self, claim: dict[str, Any]) -> str:
-        who = f" (process {claim.get('pid')} on {claim.get('host')})" if claim else ""
+    def _in_use_message(self, holder: dict[str, Any]) -> str:
+        who = f" (process {holder.get('pid')} on {holder.get('host')})" if holder else ""
         folder = self._path.parent
         return f"{folder} is in use by another run{who}; stop it, or choose another {self._flag}"

@@ -10,27 +10,31 @@ from typing import Any
 from etils import epath
 
 from marsjax import storage
-from marsjax.errors import require
+from marsjax.errors import MarsjaxError, require
 from marsjax.flags import flagfiles
+from marsjax.rollout.scored_group import ScoredGroup
 from marsjax.storage import read_rows
-from marsjax.store.lock import Claim
+from marsjax.store.identity import RunIdentity
+from marsjax.store.lock import RunLock
+from marsjax.store.rollout_log import group_row
 from marsjax.version import VERSION
 
 FORMAT_VERSION = 1
-_MANIFEST = "run.json"
-_LOGS = ("metrics.jsonl", "eval.jsonl")
+METRICS_LOG, EVAL_LOG = "metrics.jsonl", "eval.jsonl"
 KEEP_WEIGHTS = "pass --keep_weights to keep its weights and restart its open tasks"
+_MANIFEST, _FLAGS = "run.json", "flags.txt"
+_LOGS = METRICS_LOG, EVAL_LOG
 
 
 def folder_path(path: str) -> epath.Path:
-    return epath.Path(
-        path if storage.is_remote(path) else os.path.abspath(os.path.expanduser(path))
-    )
+    """Returns a bucket's path as it is, and a local one as an absolute path."""
+    if storage.is_remote(path):
+        return epath.Path(path)
+    return epath.Path(os.path.abspath(os.path.expanduser(path)))
 
 
-def require_format(
-    path: epath.Path, manifest: Mapping[str, Any], version: int = FORMAT_VERSION
-) -> None:
+def require_format(path: epath.Path, manifest: Mapping[str, Any], version: int) -> None:
+    """Raises an error unless what is stored at `path` says that it has this format version."""
     require(
         manifest.get("format_version") == version,
         f"{path} has format {manifest.get('format_version')}, "
@@ -39,23 +43,39 @@ def require_format(
 
 
 def existing_run(run_dir: str) -> epath.Path:
-    """For reading. It takes no claim, so the run may still be going."""
+    """Returns the path of a run folder that can be read. The run may still be going."""
     path = folder_path(run_dir)
     require(
         path.is_dir() and (path / _MANIFEST).exists(),
         f"{run_dir} is no run folder: it has no {_MANIFEST}",
     )
-    require_format(path, next(iter(read_rows(path / _MANIFEST)), {}))
+    require_format(path, next(iter(read_rows(path / _MANIFEST)), {}), FORMAT_VERSION)
     return path
 
 
+def stored_flags(folder: epath.Path) -> dict[str, str]:
+    """Returns the text of each flag in a run folder's `flags.txt`, by name."""
+    try:
+        text = (folder / _FLAGS).read_bytes().decode(errors="surrogateescape")
+    except OSError as error:
+        raise MarsjaxError(f"cannot read {folder / _FLAGS}: {error.strerror}") from error
+    flags = {}
+    for line in text.splitlines():
+        if line.startswith("--"):
+            name, _, value = flagfiles.argument_of(line).removeprefix("--").partition("=")
+            flags[name] = value
+    return flags
+
+
 class RunFolder:
-    def __init__(self, path: str, identity: Mapping[str, Any], may_change: bool = False) -> None:
-        """Claims a folder, and refuses another run's. `identity` is what a resumed run keeps."""
+    """The folder of a run that is training: its manifest, its flags and its logs."""
+
+    def __init__(self, path: str, identity: RunIdentity, may_change: bool = False) -> None:
+        """Locks the folder. It refuses one that holds another run, unless `may_change`."""
         self.path = folder_path(path)
-        self.identity = dict(identity)
+        self.identity = identity
         self._may_change = may_change
-        self._claim = Claim(self.path)
+        self.lock = RunLock(self.path)
         try:
             self._logs = {name: read_rows(self.path / name) for name in _LOGS}
             self._check()
@@ -64,13 +84,15 @@ class RunFolder:
             raise
 
     def close(self) -> None:
-        self._claim.close()
+        """Releases the lock."""
+        self.lock.close()
 
-    def check_claim(self) -> None:
-        self._claim.check()
-
-    def require_same_run(self, identity: Mapping[str, Any]) -> None:
-        changed = [f"--{name}" for name in identity if self.identity.get(name) != identity[name]]
+    def require_same_run(self, stored_identity: Mapping[str, Any]) -> None:
+        """Raises an error that names the flags in which a stored identity differs from ours."""
+        ours = self.identity.to_json()
+        changed = [
+            f"--{name}" for name, value in stored_identity.items() if ours.get(name) != value
+        ]
         require(
             self._may_change or not changed,
             f"{self.path} holds a run with a different {' and '.join(changed)}; choose another "
@@ -78,27 +100,28 @@ class RunFolder:
         )
 
     def _check(self) -> None:
+        """Refuses a folder that holds files of another run, or of a later format."""
         if not (saved := read_rows(self.path / _MANIFEST)):
-            ours = (*_LOGS, "flags.txt", "checkpoints", "rollouts")
+            ours = (*_LOGS, _FLAGS, "checkpoints", "rollouts")
             require(
                 not any((self.path / name).exists() for name in ours),
                 f"{self.path} holds a run's files but no {_MANIFEST}; choose another --run_dir",
             )
             return
-        require_format(self.path, saved[0])
+        require_format(self.path, saved[0], FORMAT_VERSION)
         if any(self._logs.values()):
             self.require_same_run(saved[0].get("identity", {}))
 
     def begin(
         self, flags: Mapping[str, str] | None, step: int, model_revision: str = ""
     ) -> epath.Path | None:
-        """Starts or resumes at `step`. Sets aside what was logged after it, and says where.
+        """Starts or resumes at `step`, and returns where any logs of later steps were moved to.
 
         With no `flags`, as when nothing is left to train, those that made the weights stay.
         """
         manifest = {
             "format_version": FORMAT_VERSION,
-            "identity": self.identity,
+            "identity": self.identity.to_json(),
             "marsjax": VERSION,
             "model_revision": model_revision,
         }
@@ -115,13 +138,15 @@ class RunFolder:
         return aside
 
     def _replace_flags(self, text: str, step: int) -> None:
-        path, kept = self.path / "flags.txt", f"superseded/flags_until_step_{step}.txt"
+        """Writes `flags.txt`, and keeps a copy of one that differs and has trained some steps."""
+        path, kept = self.path / _FLAGS, f"superseded/flags_until_step_{step}.txt"
         old = path.read_bytes().decode(errors="replace") if path.exists() else text
         if step and old != text and not (self.path / kept).exists():
             self._write(kept, old)
-        self._write("flags.txt", text)
+        self._write(_FLAGS, text)
 
     def _set_aside(self, step: int) -> epath.Path | None:
+        """Moves the logs of steps after `step` to a new folder, if any, and returns it."""
         later = [
             path
             for path in (self.path / "rollouts").glob("step_*.jsonl")
@@ -131,7 +156,7 @@ class RunFolder:
             return None
         folders = (self.path / f"superseded/{number}" for number in itertools.count(1))
         aside = next(folder for folder in folders if not folder.exists())
-        for name in ("flags.txt", *_LOGS):
+        for name in (_FLAGS, *_LOGS):
             if (self.path / name).exists():
                 storage.write_text(aside / name, (self.path / name).read_text())
         for path in later:
@@ -139,22 +164,24 @@ class RunFolder:
         return aside
 
     def rows(self, log: str) -> list[dict[str, Any]]:
+        """Returns the rows of `METRICS_LOG` or `EVAL_LOG`."""
         return self._logs[log]
 
     def append(self, log: str, row: Mapping[str, Any]) -> None:
-        # Strict JSON has no NaN.
+        """Adds a row to a log. A number that is not finite becomes null: strict JSON has no NaN."""
         finite = {
             k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()
         }
         self._logs[log].append(finite)
         self._write_rows(log, self._logs[log])
 
-    def write_rollouts(self, step: int, records: Iterable[Mapping[str, Any]]) -> None:
-        self._write_rows(f"rollouts/step_{step:06d}.jsonl", records)
+    def write_rollouts(self, step: int, groups: Iterable[ScoredGroup]) -> None:
+        """Logs the groups of one update."""
+        self._write_rows(f"rollouts/step_{step:06d}.jsonl", map(group_row, groups))
 
     def _write_rows(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         self._write(name, "".join(json.dumps(row) + "\n" for row in rows))
 
     def _write(self, name: str, text: str) -> None:
-        self._claim.check()
+        self.lock.check()
         storage.write_text(self.path / name, text)

@@ -1,64 +1,51 @@
-"""A run folder, opened for reading. It takes no claim, so the run may still be going."""
+"""A run folder, opened for reading."""
 
 import functools
-from typing import Any
 
+from marsjax import console
 from marsjax.errors import MarsjaxError, require
-from marsjax.flags.flagfiles import argument_of
-from marsjax.models.lora import LoraConfig
 from marsjax.models.source import Model, open_model
-from marsjax.store.checkpoints import CheckpointConfig, Checkpoints, Damaged
-from marsjax.store.run_folder import existing_run
-from marsjax.training import progress as display
+from marsjax.store.checkpoint import Checkpoint
+from marsjax.store.checkpoint_folder import CheckpointConfig, CheckpointFolder
+from marsjax.store.damage import Damaged
+from marsjax.store.run_folder import existing_run, stored_flags
 
 
 class SavedRun:
+    """A run's flags and checkpoints. It takes no lock, so the run may still be going."""
+
     def __init__(self, run_dir: str) -> None:
         self.path = existing_run(run_dir)
-        try:
-            text = (self.path / "flags.txt").read_bytes().decode(errors="surrogateescape")
-        except OSError as error:
-            raise MarsjaxError(
-                f"cannot read {self.path / 'flags.txt'}: {error.strerror}"
-            ) from error
-        self.arguments = [argument_of(line) for line in text.splitlines() if line.startswith("--")]
+        self.flags = stored_flags(self.path)
+        """The text of each of the run's flags, by name."""
 
     @functools.cached_property
-    def checkpoints(self) -> Checkpoints:
-        """Not before the hosts have joined, since Orbax looks for devices."""
-        return Checkpoints(self.path / "checkpoints", CheckpointConfig())
+    def checkpoints(self) -> CheckpointFolder:
+        """The run's checkpoints. Orbax looks for devices, so the hosts must have joined."""
+        return CheckpointFolder(self.path, CheckpointConfig())
 
-    def flag(self, name: str) -> str:
-        values = dict(argument.partition("=")[::2] for argument in self.arguments)
-        return values.get(f"--{name}", "")
-
-    def checkpoint(self, step: int | None) -> tuple[int, dict[str, Any]]:
-        """The latest whole one, or that of `step`: its step, and all that it holds but arrays."""
-        whole = [each for each in self.checkpoints.steps() if self.checkpoints.places(each)]
+    def checkpoint(self, step: int | None) -> tuple[int, Checkpoint]:
+        """Returns the latest readable checkpoint, of `step` if one is given, and its step."""
+        whole = [each for each in self.checkpoints.steps() if self.checkpoints.ids(each)]
         require(whole, f"{self.path} has no checkpoint yet")
         require(step is None or step in whole, f"--step={step}: {self.path} has {sorted(whole)}")
-        for each in whole if step is None else [step]:
-            for place in self.checkpoints.places(each):
+        for candidate in whole if step is None else [step]:
+            for checkpoint_id in self.checkpoints.ids(candidate):
                 try:
-                    return each, self.checkpoints.read_moment(place)
+                    return candidate, self.checkpoints.read(checkpoint_id)
                 except Damaged as error:
-                    display.warn(str(error))
+                    console.warn(str(error))
         raise MarsjaxError(f"{self.path} has no checkpoint that can be used")
 
-    def source_model(self, host: dict[str, Any], moved_to: str = "") -> Model:
-        """The model that the run began from."""
-        name = moved_to or self.flag("model")
+    def source_model(self, checkpoint: Checkpoint, moved_to: str = "") -> Model:
+        """Returns the model that the run began from, after checking that it has not changed."""
+        name = moved_to or self.flags.get("model", "")
         try:
             model = open_model(name)
         except MarsjaxError as error:
             raise MarsjaxError(f"{error}; if it has moved, say where with --model") from error
         require(
-            model.digest == host["identity"]["model"],
+            model.digest == checkpoint.identity.model,
             f"{name} is not the model that {self.path} began from; name that one with --model",
         )
         return model
-
-
-def lora_of(host: dict[str, Any]) -> LoraConfig:
-    """As it was when this checkpoint was saved."""
-    return LoraConfig(host["identity"]["lora_rank"], host["identity"]["lora_alpha"])

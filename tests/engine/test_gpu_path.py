@@ -15,7 +15,7 @@ from jaxlib import xla_client
 from marsjax import MarsjaxError, environment
 from marsjax.commands.train import Training, train_flags
 from marsjax.engine import cluster
-from marsjax.engine.kernel_checks import checked_blueprint
+from marsjax.engine.kernel_checks import checked_spec
 from marsjax.kernels import checks
 from marsjax.learner import programs
 from marsjax.learner.device import LearnerDevice
@@ -82,7 +82,7 @@ def test_the_gpu_recipe_trains_through_the_interpreted_kernels(
 
 def with_hopper_chosen(flags):
     """As "auto" would choose on an H100."""
-    config, blueprint = plan_of(
+    config, spec = plan_of(
         [*flags, "--flagfile=smoke", flags[0], "--dtype=bfloat16"], jax.devices()[:1]
     )
 
@@ -90,17 +90,17 @@ def with_hopper_chosen(flags):
         attention = dataclasses.replace(setup.attention, backend="hopper")
         return dataclasses.replace(setup, attention=attention, experts_backend="hopper")
 
-    parts = {name: on_hopper(getattr(blueprint, name)) for name in ("learner", "sampler")}
-    return dataclasses.replace(blueprint, **parts), config
+    parts = {name: on_hopper(getattr(spec, name)) for name in ("learner", "sampler")}
+    return dataclasses.replace(spec, **parts), config
 
 
-def backends_of(blueprint):
-    setups = blueprint.learner, blueprint.sampler
+def backends_of(spec):
+    setups = spec.learner, spec.sampler
     return {name for s in setups for name in (s.attention.backend, s.experts_backend)}
 
 
 def test_a_kernel_that_cannot_run_falls_back_with_a_warning(small_model, capsys):
-    assert backends_of(checked_blueprint(*with_hopper_chosen([small_model]))) == {"xla"}
+    assert backends_of(checked_spec(*with_hopper_chosen([small_model]))) == {"xla"}
     warnings = capsys.readouterr().err
     for flag in ("attention_backend", "paged_backend", "experts_backend"):
         assert f"--{flag}=auto failed (" in warnings
@@ -109,20 +109,20 @@ def test_a_kernel_that_cannot_run_falls_back_with_a_warning(small_model, capsys)
 @pytest.mark.parametrize(("error", "kept"), [(0.004, True), (0.3, False), (float("nan"), False)])
 def test_a_kernel_is_kept_only_if_it_agrees_with_xla(error, kept, small_model, monkeypatch, capsys):
     monkeypatch.setattr(checks.Case, "error", lambda *_, **__: error)
-    blueprint = checked_blueprint(*with_hopper_chosen([small_model]))
-    assert backends_of(blueprint) == {"hopper" if kept else "xla"}
+    spec = checked_spec(*with_hopper_chosen([small_model]))
+    assert backends_of(spec) == {"hopper" if kept else "xla"}
     assert ("differs from XLA" in capsys.readouterr().err) != kept
 
 
 def test_a_named_kernel_never_falls_back(small_model):
-    blueprint, config = with_hopper_chosen([small_model])
+    spec, config = with_hopper_chosen([small_model])
     named = dataclasses.replace(
         config,
         run=dataclasses.replace(config.run, experts_backend="hopper"),
         sampler=dataclasses.replace(config.sampler, paged_backend="hopper"),
         learner=dataclasses.replace(config.learner, attention_backend="hopper"),
     )
-    assert backends_of(checked_blueprint(blueprint, named)) == {"hopper"}
+    assert backends_of(checked_spec(spec, named)) == {"hopper"}
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_bfloat16s_rounding_passes_the_check_at_a_real_models_size():
 def test_a_kernel_that_fails_on_another_host_is_replaced_here_too(small_model, monkeypatch, capsys):
     monkeypatch.setattr(checks.Case, "error", lambda *_, **__: 0.004)
     monkeypatch.setattr(multihost_utils, "process_allgather", lambda ours: np.array([ours, True]))
-    assert backends_of(checked_blueprint(*with_hopper_chosen([small_model]))) == {"xla"}
+    assert backends_of(checked_spec(*with_hopper_chosen([small_model]))) == {"xla"}
     assert "failed on another host" in capsys.readouterr().err
 
 

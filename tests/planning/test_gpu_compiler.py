@@ -45,8 +45,8 @@ def compiled(traced):
 
 
 def on_h100s(flags, count):
-    config, blueprint = plan_of(flags, gpu_targets.compile_only_gpus(f"h100:{count}"))
-    return config, blueprint, trace_programs(blueprint, config.learner.mini_batches)
+    config, spec = plan_of(flags, gpu_targets.compile_only_gpus(f"h100:{count}"))
+    return config, spec, trace_programs(spec, config.learner.mini_batches)
 
 
 def kernels_of(module):
@@ -58,14 +58,14 @@ def device_bytes(arrays):
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
-def assert_decoding_is_lean(module, blueprint):
+def assert_decoding_is_lean(module, spec):
     instructions = list(module.instructions())
     in_layers = [each for each in instructions if "apply_layer" in each.scopes]
     assert in_layers and not [each.name for each in in_layers if each.waits_for_host]
     assert not [each.name for each in instructions if ".remat" in each.name]
     # A bfloat16 scatter whose indices may repeat is a loop of compare-and-swap.
     writes = [each for each in in_layers if each.opcode == "scatter"]
-    assert len(writes) == blueprint.sampler.model.layers
+    assert len(writes) == spec.sampler.model.layers
     assert all("unique_indices=true" in each.attributes for each in writes)
 
 
@@ -73,20 +73,20 @@ def assert_decoding_is_lean(module, blueprint):
 def test_every_program_keeps_its_shardings_and_its_memory(count, recipe):
     # A cache as large as at full depth, which is what made XLA rematerialise.
     flags = [*recipe("gpu", num_hidden_layers=2), "--cache_tokens=8300000", "--kl_weight=0.1"]
-    _, blueprint, traced = on_h100s(flags, count)
-    master, cache = trainable(blueprint.learner.weights), abstract_cache(blueprint.sampler)
+    _, spec, traced = on_h100s(flags, count)
+    master, cache = trainable(spec.learner.weights), abstract_cache(spec.sampler)
     donated = {
         "gradient": master,
         "step": (master, master, master),
         **dict.fromkeys(("prefill", "copy", "decode"), cache),
     }
-    modules, replicated = {}, meshes.replicated(blueprint.learner.mesh)
+    modules, replicated = {}, meshes.replicated(spec.learner.mesh)
     assert len(traced) == 7
     for name, program in traced.items():
         program = compiled(program)
         modules[name] = hlo.Module(program.as_text())
         kept = jax.tree.leaves(
-            blueprint.sampler.weights if name == "refresh" else donated.get(name)
+            spec.sampler.weights if name == "refresh" else donated.get(name)
         )
         outputs = zip(
             *map(jax.tree.leaves, (program.output_shardings, program.out_info)), strict=True
@@ -98,7 +98,7 @@ def test_every_program_keeps_its_shardings_and_its_memory(count, recipe):
             name
         )
 
-    assert_decoding_is_lean(modules["decode"], blueprint)
+    assert_decoding_is_lean(modules["decode"], spec)
     assert kernels_of(modules["decode"]) == kernels_of(modules["prefill"]) == {"paged_attention"}
     assert kernels_of(modules["score"]) == {"tree_attention_forward"}
     assert {"tree_attention_dq", "tree_attention_dkv"} < kernels_of(modules["gradient"])
@@ -109,17 +109,17 @@ def test_every_program_keeps_its_shardings_and_its_memory(count, recipe):
 
 
 def test_decoding_at_full_depth_moves_little_but_the_weights_and_the_cache(recipe):
-    config, blueprint, traced = on_h100s(recipe("gpu"), 1)
+    config, spec, traced = on_h100s(recipe("gpu"), 1)
     module = hlo.Module(compiled(traced["decode"]).as_text())
-    load = traffic.typical_loads(blueprint, config.system)["decode"]
+    load = traffic.typical_loads(spec, config.system)["decode"]
     assert load.least < load.bytes_moved(module) < 1.15 * load.least
-    assert_decoding_is_lean(module, blueprint)
+    assert_decoding_is_lean(module, spec)
 
 
 def test_two_layers_of_the_30b_model_form_no_array_for_every_expert(recipe):
     flags = [*recipe("marsrl_30b", num_hidden_layers=2), "--mesh=auto"]
-    _, blueprint, traced = on_h100s(flags, 1)
-    model = blueprint.learner.model
+    _, spec, traced = on_h100s(flags, 1)
+    model = spec.learner.model
     for name, tokens in (("gradient", 16_384), ("prefill", 2048), ("decode", 32)):
         module = hlo.Module(compiled(traced[name]).as_text())
         assert "grouped_product" in kernels_of(module)

@@ -11,7 +11,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from marsjax import MarsjaxError
 from marsjax.models.decoder import weight_shapes
-from marsjax.models.source import open_outline
+from marsjax.models.source import open_model_spec
 from marsjax.planning import estimates
 from marsjax.planning.tpu_targets import parse_topology
 from marsjax.planning.tracing import trace_programs
@@ -54,7 +54,7 @@ def test_two_layers_of_each_recipe_compile(name, topology, recipe, tmp_path, mon
     assert ("ragged-dot" in decode) == ("ragged-dot" in gradient) == (name == "marsrl_30b")
 
     # A gathered matrix would have the hidden size beside one of its other axes, or a share of it.
-    model = open_outline(str(tmp_path / "config.json")).config
+    model = open_model_spec(str(tmp_path / "config.json")).config
     others = {size for shape in weight_shapes(model).values() for size in shape[-2:] if size > 256}
     shares = {size // n for size in others for n in (1, 2, 4, 8) if size // n > 256}
 
@@ -77,11 +77,11 @@ def test_the_30b_recipe_is_refused_on_four_small_chips(recipe):
 )
 def test_every_program_lowers_for_cuda(name, devices, recipe, monkeypatch):
     monkeypatch.setattr("marsjax.mesh.platform", lambda mesh: "gpu")
-    blueprint = blueprint_of([*recipe(name), "--kl_weight=0.1"], devices)
-    assert blueprint.learner.dtype == "bfloat16"
-    programs = trace_programs(blueprint, mini_batches=2)
+    spec = blueprint_of([*recipe(name), "--kl_weight=0.1"], devices)
+    assert spec.learner.dtype == "bfloat16"
+    programs = trace_programs(spec, mini_batches=2)
     assert len(programs) == 7
-    length = blueprint.row_lengths[-1]
+    length = spec.row_lengths[-1]
     for program in programs.values():
         text = program.lower(lowering_platforms=("cuda",)).as_text()
         assert "tpu_custom_call" not in text and f"{length}x{length}x" not in text
@@ -100,9 +100,9 @@ def as_if_on_v6e(monkeypatch):
 @pytest.mark.parametrize("name", ["marsrl_30b", "mars_8b", "mars_8b_lora", "quickstart"])
 def test_every_program_lowers_for_tpu(name, recipe, as_if_on_v6e):
     """As far as JAX goes without the TPU compiler: each kernel becomes a Mosaic module."""
-    blueprint = blueprint_of([*recipe(name, num_hidden_layers=2), "--kl_weight=0.1"], 8)
+    spec = blueprint_of([*recipe(name, num_hidden_layers=2), "--kl_weight=0.1"], 8)
     kernels = {}
-    for label, program in trace_programs(blueprint, mini_batches=2).items():
+    for label, program in trace_programs(spec, mini_batches=2).items():
         text = program.lower(lowering_platforms=("tpu",)).as_text()
         kernels[label] = " ".join(re.findall(r'@tpu_custom_call.*kernel_name = "(\w+)', text))
     assert_tpu_kernels(name, kernels["gradient"], kernels["decode"])
@@ -110,14 +110,14 @@ def test_every_program_lowers_for_tpu(name, recipe, as_if_on_v6e):
 
 
 def test_an_8_bit_cache_lowers_for_tpu(recipe, as_if_on_v6e):
-    blueprint = blueprint_of([*recipe("gpu", num_hidden_layers=1), "--kv_cache_dtype=float8"], 1)
-    decode = trace_programs(blueprint, 1)["decode"].lower(lowering_platforms=("tpu",)).as_text()
+    spec = blueprint_of([*recipe("gpu", num_hidden_layers=1), "--kv_cache_dtype=float8"], 1)
+    decode = trace_programs(spec, 1)["decode"].lower(lowering_platforms=("tpu",)).as_text()
     assert "ragged_paged_attention" in decode and "f8E4M3FN" in decode
 
 
 def test_each_of_splashs_kernels_has_an_axis_for_a_chips_two_cores(recipe, as_if_on_v6e):
-    blueprint = blueprint_of(recipe("marsrl_4b", num_hidden_layers=1), 4)
-    text = trace_programs(blueprint, 1)["gradient"].lower(lowering_platforms=("tpu",)).as_text()
+    spec = blueprint_of(recipe("marsrl_4b", num_hidden_layers=1), 4)
+    text = trace_programs(spec, 1)["gradient"].lower(lowering_platforms=("tpu",)).as_text()
     calls = [line for line in text.splitlines() if "splash_mha" in line and "custom_call" in line]
     bodies = [base64.b64decode(re.search(r"body\\22: ?\\22([^\\]+)", call)[1]) for call in calls]
     assert len(bodies) >= 3 and all(b"dimension_semantics<parallel>" in body for body in bodies)
@@ -156,8 +156,8 @@ def test_an_unknown_topology_is_refused(name):
 
 
 def test_estimates_worked_by_hand():
-    blueprint = blueprint_of(["--flagfile=smoke"], 1)
-    work = estimates.learner_work(blueprint, [estimates.Lengths(10, [4, 6])])
+    spec = blueprint_of(["--flagfile=smoke"], 1)
+    work = estimates.learner_work(spec, [estimates.Lengths(10, [4, 6])])
     # Two layers of four heads of size 8; two blocks of 128; forward, again, and 2.5 backward.
     assert work.useful_attention == 3 * 256 * (50 + 4 * 12 + 6 * 13)
     assert work.executed_attention == 4.5 * 256 * 2 * 128**2
@@ -166,8 +166,8 @@ def test_estimates_worked_by_hand():
 def test_the_cache_takes_the_memory_that_is_left(recipe, monkeypatch):
     def cache_bytes(memory):
         monkeypatch.setattr("marsjax.engine.memory.device_memory", lambda devices: memory)
-        blueprint = blueprint_of(recipe("gpu"), 1)
-        shapes, held = blueprint.sampler.shapes, blueprint.resident
+        spec = blueprint_of(recipe("gpu"), 1)
+        shapes, held = spec.sampler.shapes, spec.memory
         used = shapes.pages * shapes.page_size * held.cache_token
         assert 0.9 * memory < used + held.state + held.sampler_weights < memory
         return used
@@ -180,8 +180,8 @@ def test_the_cache_takes_the_memory_that_is_left(recipe, monkeypatch):
 def test_the_lora_recipes_memory_on_an_80_gb_card(recipe, monkeypatch):
     monkeypatch.setattr("marsjax.mesh.platform", lambda mesh: "gpu")
     monkeypatch.setattr("marsjax.engine.memory.device_memory", lambda devices: 0.92 * 79 * 2**30)
-    blueprint = blueprint_of(recipe("mars_8b_lora"), 1)
-    held, shapes = blueprint.resident, blueprint.sampler.shapes
+    spec = blueprint_of(recipe("mars_8b_lora"), 1)
+    held, shapes = spec.memory, spec.sampler.shapes
     gib = [round(size / 2**30, 1) for size in (held.frozen, held.state, held.gradient)]
     assert gib == [15.3, 1.0, 0.3] and held.cache_token == 144 * 2**10
     assert shapes.pages // shapes.pages_per_sequence == 12

@@ -9,9 +9,9 @@ import pytest
 from benchmarks import replicas
 from marsjax.commands.config import TrainConfig
 from marsjax.commands.train import train_flags
-from marsjax.engine.spec import Blueprint
+from marsjax.engine.spec import EngineSpec
 from marsjax.hardware import Chip
-from marsjax.models.source import open_outline
+from marsjax.models.source import open_model_spec
 from marsjax.planning import estimates, workloads
 from marsjax.planning.simulation import Costs, Simulation, simulate_evaluation, simulate_updates
 from marsjax.planning.workloads import Call, InventedTask
@@ -92,13 +92,13 @@ def test_so_does_the_busiest_of_the_largest_recipes_32():
 @pytest.mark.parametrize("devices", [1, 2])
 def test_the_floors_count_prefilling_again_and_waiting_where_there_is_any(devices):
     config = config_of("--flagfile=smoke", "--segment_tokens=1", "--max_open_tasks=8")
-    blueprint = Blueprint.of(config, open_outline(config.run.model), jax.devices()[:devices])
+    spec = EngineSpec.of(config, open_model_spec(config.run.model), jax.devices()[:devices])
 
     def update(**changes):
         pipeline = dataclasses.replace(config.pipeline, **changes)
-        return estimates.update_sampling_floor(blueprint, config.system, pipeline, CHIP)
+        return estimates.update_sampling_floor(spec, config.system, pipeline, CHIP)
 
-    evaluation = estimates.evaluation_sampling_floor(blueprint, config.system, 16, CHIP)
+    evaluation = estimates.evaluation_sampling_floor(spec, config.system, 16, CHIP)
     never_interrupted = update(segment_tokens=0), update(synchronous=True), evaluation
     assert update().prefill_again > 0
     assert [floor.prefill_again for floor in never_interrupted] == [0, 0, 0]

@@ -4,8 +4,8 @@ import json
 
 from marsjax.commands.config import TrainConfig
 from marsjax.commands.train import train_flags
-from marsjax.engine.spec import Blueprint
-from marsjax.models.source import open_outline
+from marsjax.engine.spec import EngineSpec
+from marsjax.models.source import open_model_spec
 
 MODELS = {
     "marsrl_30b": ("Qwen3-30B-A3B-Thinking-2507", {}),
@@ -33,4 +33,4 @@ def recipe_flags(shared_data, folder, name, **changes):
 
 def plan_of(flags, devices):
     config = TrainConfig(**train_flags(flags).build())
-    return config, Blueprint.of(config, open_outline(config.run.model), devices)
+    return config, EngineSpec.of(config, open_model_spec(config.run.model), devices)

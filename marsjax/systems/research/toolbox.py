@@ -8,7 +8,7 @@ from typing import Any
 
 from marsjax.errors import require
 from marsjax.graders.judge import judge
-from marsjax.options import Options, option
+from marsjax.options import Options, Trait, flag
 from marsjax.services.cache import ResultCache
 from marsjax.services.service import Limits, Service, bearer, key_from
 from marsjax.storage import cache_root
@@ -23,30 +23,37 @@ Search = Callable[[str, int], list[dict[str, Any]]]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Toolbox(Options):
-    tools: tuple[str, ...] = option(
+    tools: tuple[str, ...] = flag(
         ("search",), "The tools that System 2 may call.", choices=("search", "scholar", "python")
     )
-    search_backend: str = option(
+    search_backend: str = flag(
         "local", "Where searches go.", choices=("local", "retriever", "serper", "searxng")
     )
-    corpus: str = option("", "For local search: an index, a corpus file or folder, or facts.")
-    search_url: str = option("", "The retriever's or SearXNG's URL. Serper has its own.")
-    search_results: int = option(10, "Results of one search.", minimum=1, maximum=100)
-    fetch_pages: bool = option(True, "Read the pages that a web search finds, not only snippets.")
-    search_tool: Search | None = option(None, "module:function that replaces search.")
-    scholar_tool: Search | None = option(None, "module:function that replaces scholar.")
-    python_tool: Callable[[str], str] | None = option(None, "module:function that replaces python.")
-    python_seconds: float = option(10.0, "Time for one piece of code.", above=0, maximum=86400)
-    python_memory_mb: int = option(1024, "Memory for one piece of code.", minimum=64)
-    unsandboxed_python: bool = option(False, "Run the model's code with your own rights.")
-    judge_url: str = option("", "An OpenAI-compatible base URL; its model replaces --grader.")
-    judge_model: str = option("", "The judge's model name.")
-    request_seconds: float = option(30.0, "Time for one try at a service or a page.", above=0)
-    request_concurrency: int = option(
-        16, "Requests at once to each service.", minimum=1, maximum=64
+    corpus: str = flag("", "For local search: an index, a corpus file or folder, or facts.")
+    search_url: str = flag("", "The retriever's or SearXNG's URL. Serper has its own.")
+    search_results: int = flag(10, "Results of one search.", minimum=1, maximum=100)
+    fetch_pages: bool = flag(True, "Read the pages that a web search finds, not only snippets.")
+    search_tool: Search | None = flag(None, "module:function that replaces search.")
+    scholar_tool: Search | None = flag(None, "module:function that replaces scholar.")
+    python_tool: Callable[[str], str] | None = flag(None, "module:function that replaces python.")
+    python_seconds: float = flag(10.0, "Time for one piece of code.", above=0, maximum=86400)
+    python_memory_mb: int = flag(1024, "Memory for one piece of code.", minimum=64)
+    unsandboxed_python: bool = flag(False, "Run the model's code with your own rights.")
+    judge_url: str = flag(
+        "", "An OpenAI-compatible base URL; its model replaces --grader.", Trait.GRADING_ONLY
     )
-    outage_seconds: float = option(300.0, "Stop once a service has failed this long.", minimum=0)
-    cache_dir: str = option("", "For indexes and remote results; by default ~/.cache/marsjax.")
+    judge_model: str = flag("", "The judge's model name.", Trait.GRADING_ONLY)
+    # This one can change a score: a page that is slower than this is left out.
+    request_seconds: float = flag(30.0, "Time for one try at a service or a page.", above=0)
+    request_concurrency: int = flag(
+        16, "Requests at once to each service.", Trait.CHANGES_NO_SCORE, minimum=1, maximum=64
+    )
+    outage_seconds: float = flag(
+        300.0, "Stop once a service has failed this long.", Trait.CHANGES_NO_SCORE, minimum=0
+    )
+    cache_dir: str = flag(
+        "", "For indexes and remote results; by default ~/.cache/marsjax.", Trait.CHANGES_NO_SCORE
+    )
 
     @functools.cached_property
     def functions(self) -> dict[str, Callable[..., Any]]:

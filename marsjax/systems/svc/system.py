@@ -11,7 +11,7 @@ from marsjax.agents.context import Context
 from marsjax.agents.groups import Group
 from marsjax.agents.turns import Role, Turn
 from marsjax.errors import PromptTooLong
-from marsjax.options import option
+from marsjax.options import Trait, flag, option
 from marsjax.records import Task
 from marsjax.systems.prompts import PROMPTS, read_verdict
 from marsjax.systems.single import Scores, Single
@@ -52,7 +52,9 @@ class SolverVerifierCorrector(Single):
     solve_tries: int = option(3, "Inference: tries at a solution that is not truncated.", minimum=1)
     accept_after: int = option(4, "Inference: passes in a row that accept a solution.", minimum=1)
     max_verifications: int = option(10, "Inference: most verifications of a problem.", minimum=1)
-    eval_solver_only: bool = option(False, "Evaluate the Solver alone.")
+    eval_solver_only: bool = flag(
+        False, "Evaluate the Solver alone.", Trait.FREE_TO_CHANGE | Trait.NOT_INHERITED
+    )
 
     async def rollout(self, ctx: Context, task: Task) -> None:
         turns = await self._solve(ctx, task.question, self.group_size)

@@ -1,0 +1,63 @@
+"""What a `Context` needs from the code that runs its task. `rollout/` provides it."""
+
+import asyncio
+import collections
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from marsjax.agents.chat import Chat
+from marsjax.agents.groups import Group
+from marsjax.agents.turns import Turn
+from marsjax.records import Request
+from marsjax.services.endpoint import Endpoint
+
+Event = dict[str, Any]
+"""One entry of a task's transcript. Its `kind` is turn, source, outage or too_long."""
+
+CallResult = dict[str, str]
+"""`{"value": JSON text}`, so that a first run and a replay see the same, or `{"outage": why}`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RolloutConfig:
+    """The settings that all tasks of one training run, or of one evaluation, share."""
+
+    chat: Chat
+    seed: str
+    max_sequence_tokens: int
+    """The most tokens, prompt and reply together, that the engine was built for."""
+    sampling: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    """Sampling settings that replace every role's own, as in an evaluation."""
+    endpoints: Mapping[str, Endpoint] = dataclasses.field(default_factory=dict)
+    """The remote models that answer for some roles, by role."""
+    record_events: bool = False
+    """Whether tasks keep a transcript. It costs a decoding of every prompt."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A tool or grader call that a system has asked for with `ctx.call`."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        """The function's qualified name, looking through `functools.partial`."""
+        function = getattr(self.function, "func", self.function)
+        return getattr(function, "__qualname__", type(function).__qualname__)
+
+
+class Runtime(Protocol):
+    """One open task, as its `Context` sees it. `rollout/episode.py` documents each member."""
+
+    task_id: int
+    next_request_id: int
+    counts: collections.Counter[str]
+    events: list[Event]
+
+    def wait_for(self, work: Request | Call) -> asyncio.Future[Any]: ...
+    def hold(self, turns: Sequence[Turn]) -> None: ...
+    def emit(self, group: Group) -> None: ...

@@ -1,0 +1,62 @@
+"""`marsjax.load`, and the start-up that `evaluate` and `ask` share with it."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import jax
+
+from marsjax.agents.runtime import RolloutConfig
+from marsjax.commands.config import LoadConfig
+from marsjax.commands.parsing import inference_flags
+from marsjax.engine.cluster import join
+from marsjax.engine.compilation import keep_compilations, prepare_xla
+from marsjax.engine.hosts import Hosts
+from marsjax.engine.inference import InferenceEngine
+from marsjax.engine.weights_source import WeightsSource
+from marsjax.errors import require
+from marsjax.rollout.driver import Driver
+from marsjax.rollout.serving import LoadedSystem
+from marsjax.store.checkpoint_folder import quieten_orbax
+
+
+def load(arguments: Sequence[str]) -> LoadedSystem:
+    """Returns the system that these flags describe, ready to answer questions."""
+    config = LoadConfig(**inference_flags(arguments, LoadConfig).build())
+    require(jax.process_count() == 1, "marsjax.load works on one host; evaluate and ask on many")
+    keep_compilations(config.devices.compilation_cache)
+    config.system.prepare()
+    engine = _engine(config, Hosts())
+    settings = dataclasses.replace(rollout_config(config, engine), record_events=False)
+    return LoadedSystem(config.system, Driver(engine.new_sampler(), settings, deterministic=False))
+
+
+@contextlib.contextmanager
+def open_engine(config: LoadConfig) -> Iterator[InferenceEngine | None]:
+    """Yields the engine on process 0. Other hosts follow that one to its end, and then get None."""
+    quieten_orbax()
+    prepare_xla(config.engine.backends)
+    keep_compilations(config.devices.compilation_cache)
+    with join(config.hosts) as hosts:
+        if hosts.index == 0:
+            config.system.prepare()
+            yield _engine(config, hosts)
+        else:
+            hosts.follow(_engine(config, hosts).worker)
+            yield None
+
+
+def rollout_config(config: LoadConfig, engine: InferenceEngine) -> RolloutConfig:
+    """Returns the settings of the command's tasks, once every endpoint has answered a request."""
+    seed, max_tokens = config.run.seed, config.max_sequence_tokens
+    settings = config.sampling.rollout_config(engine.chat, seed, max_tokens)
+    return dataclasses.replace(settings, endpoints=config.endpoints.players())
+
+
+def _engine(config: LoadConfig, hosts: Hosts) -> InferenceEngine:
+    run = config.run
+    if run.run_dir:
+        source = WeightsSource.of_run(run.run_dir, run.step, run.model, hosts)
+    else:
+        source = WeightsSource.of_model(run.model)
+    return InferenceEngine(config.engine, source, hosts)

@@ -1,0 +1,67 @@
+"""The settings that the engine is built from."""
+
+import dataclasses
+
+from marsjax.grpo import Objective
+from marsjax.kernels import experts
+from marsjax.learner.config import LearnerConfig, OptimizerConfig
+from marsjax.models.lora import LoraConfig
+from marsjax.options import Options, Trait, flag
+from marsjax.sampler.config import SamplerConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceConfig(Options):
+    """The flags that say how a model is laid out on the devices, and compiled for them."""
+
+    mesh: str = flag(
+        "auto",
+        "auto, or sizes of data, fsdp, expert and tensor: fsdp=4,tensor=2.",
+        Trait.FREE_TO_CHANGE | Trait.NOT_INHERITED,
+    )
+    dtype: str = flag(
+        "auto",
+        "For compute; auto is float32 on a CPU and bfloat16 elsewhere. Weights stay float32.",
+        choices=("auto", "float32", "bfloat16"),
+    )
+    experts_backend: str = flag(
+        "auto",
+        "The back end of a mixture of experts' products.",
+        Trait.NOT_INHERITED | Trait.ADDED_LATER,
+        choices=experts.BACKENDS,
+    )
+    compilation_cache: str = flag(
+        "",
+        "A folder or bucket for compiled programs, or none; by default under ~/.cache/marsjax.",
+        Trait.FREE_TO_CHANGE | Trait.NOT_INHERITED,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class InferenceConfig:
+    """What an engine needs to sample."""
+
+    devices: DeviceConfig
+    sampler: SamplerConfig
+    max_sequence_tokens: int
+    """The most tokens that a prompt and its reply can come to."""
+
+    @property
+    def backends(self) -> tuple[str, ...]:
+        """The kernels' back ends that the flags ask for."""
+        return self.sampler.paged_backend, self.devices.experts_backend
+
+
+@dataclasses.dataclass(frozen=True)
+class EngineConfig(InferenceConfig):
+    """What an engine needs to sample and to learn."""
+
+    objective: Objective
+    learner: LearnerConfig
+    optimizer: OptimizerConfig
+    lora: LoraConfig
+
+    @property
+    def backends(self) -> tuple[str, ...]:
+        """The kernels' back ends that the flags ask for."""
+        return *super().backends, self.learner.attention_backend

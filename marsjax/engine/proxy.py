@@ -1,0 +1,56 @@
+"""What process 0's `Sampler` and `Learner` have for devices: each call runs on every host."""
+
+import numpy as np
+
+from marsjax.engine.hosts import Hosts
+from marsjax.engine.worker import SamplingWorker, TrainingWorker
+from marsjax.grpo import TokenStats
+from marsjax.learner import programs as learner_programs
+from marsjax.learner.packing import Batch
+from marsjax.sampler import programs as sampler_programs
+from marsjax.sampler.commands import CopyCommand, DecodeCommand, PrefillCommand
+
+
+class SamplerProxy:
+    """The `SamplerCommands` of all hosts' workers together."""
+
+    def __init__(self, worker: SamplingWorker, hosts: Hosts) -> None:
+        self._worker = worker
+        self._hosts = hosts
+
+    @property
+    def setup(self) -> sampler_programs.Setup:
+        return self._worker.sampling.setup
+
+    def prefill(self, command: PrefillCommand) -> None:
+        self._hosts.run(self._worker, SamplingWorker.prefill, command)
+
+    def copy_pages(self, command: CopyCommand) -> None:
+        self._hosts.run(self._worker, SamplingWorker.copy_pages, command)
+
+    def decode(self, command: DecodeCommand) -> sampler_programs.Decoded:
+        return self._hosts.run(self._worker, SamplingWorker.decode, command)
+
+    def wait(self) -> None:
+        self._worker.sampling.wait()  # it starts no work, so the other hosts need not follow
+
+
+class LearnerProxy:
+    """The `LearnerCommands` of all hosts' workers together."""
+
+    def __init__(self, worker: TrainingWorker, hosts: Hosts) -> None:
+        self._worker = worker
+        self._hosts = hosts
+
+    @property
+    def setup(self) -> learner_programs.Setup:
+        return self._worker.learning.setup
+
+    def score(self, batch: Batch, reference: bool = False, /) -> np.ndarray:
+        return self._hosts.run(self._worker, TrainingWorker.score, batch, reference)
+
+    def add_gradient(self, batch: Batch) -> tuple[float, TokenStats]:
+        return self._hosts.run(self._worker, TrainingWorker.add_gradient, batch)
+
+    def take_step(self, rate: float) -> tuple[float, bool]:
+        return self._hosts.run(self._worker, TrainingWorker.take_step, rate)

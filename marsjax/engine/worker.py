@@ -1,0 +1,134 @@
+"""What each host does on its own devices. A worker's methods are the commands between hosts.
+
+Process 0 sends each call through `Hosts.run`, so every host makes it at the same time.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from marsjax.engine.hosts import any_host
+from marsjax.engine.spec import EngineSpec
+from marsjax.engine.weights_source import WeightsSource
+from marsjax.grpo import TokenStats
+from marsjax.learner.device import LearnerDevice
+from marsjax.learner.packing import Batch
+from marsjax.models.layer_buffers import split_in_place
+from marsjax.models.lora import fresh_adapters
+from marsjax.models.source import Model
+from marsjax.sampler import programs as sampler_programs
+from marsjax.sampler.commands import CopyCommand, DecodeCommand, PrefillCommand
+from marsjax.sampler.device import SamplerDevice
+from marsjax.store.checkpoint import Checksums
+from marsjax.store.checkpoint_folder import CheckpointFolder
+from marsjax.store.checksums import checksums_of
+from marsjax.store.damage import Damaged
+
+
+class SamplingWorker:
+    """One host's part of the sampler."""
+
+    def __init__(self, setup: sampler_programs.Setup) -> None:
+        self.sampling = SamplerDevice(setup)
+
+    def prefill(self, command: PrefillCommand) -> None:
+        """Writes prompts' keys and values into the cache."""
+        self.sampling.prefill(command)
+
+    def copy_pages(self, command: CopyCommand) -> None:
+        """Copies cache pages, for sequences that share part of one."""
+        self.sampling.copy_pages(command)
+
+    def decode(self, command: DecodeCommand) -> sampler_programs.Decoded:
+        """Starts to decode a chunk, and returns its arrays while they are being computed."""
+        return self.sampling.decode(command)
+
+    def raise_background_error(self) -> None:
+        """Raises the error of any work that this host does between commands. Sampling has none."""
+
+
+class InferenceWorker(SamplingWorker):
+    """One host's part of a sampler with no learner beside it."""
+
+    def __init__(self, setup: sampler_programs.Setup, source: WeightsSource) -> None:
+        super().__init__(setup)
+        self._source = source
+
+    def load_weights(self) -> None:
+        """Gives the sampler the source's weights, and an empty cache."""
+        weights = self._source.load(self.sampling.setup.stacked_weights)
+        split_in_place(weights)
+        self.sampling.load(weights)
+
+
+class TrainingWorker(SamplingWorker):
+    """One host's part of the sampler, the learner and the checkpoints."""
+
+    def __init__(
+        self, spec: EngineSpec, model: Model, seed: int, checkpoints: CheckpointFolder
+    ) -> None:
+        """Loads the model's weights. `seed` draws the first values of any adapters."""
+        super().__init__(spec.sampler)
+        self.checkpoints = checkpoints
+        like = spec.learner.weights
+        weights = model.files.load(like) | fresh_adapters(like, seed)
+        self.learning = LearnerDevice(spec.learner, weights)
+        self.checksums()  # compiled now, so that the first save need not wait
+
+    def refresh_sampler(self) -> None:
+        """Gives the sampler the learner's present weights, and an empty cache."""
+        self.sampling.load(self.learning.weights_for_sampling())
+
+    def free_sampler(self) -> None:
+        """Frees the sampler's weights and cache, to make room for an update."""
+        self.sampling.unload()
+
+    def score(self, batch: Batch, reference: bool) -> np.ndarray:
+        """Returns the targets' log-probs under the present weights, or the KL reference's."""
+        return self.learning.score(batch, reference)
+
+    def add_gradient(self, batch: Batch) -> tuple[float, TokenStats]:
+        """Adds a micro-batch's gradient to the sum, and returns its loss and statistics."""
+        return self.learning.add_gradient(batch)
+
+    def take_step(self, rate: float) -> tuple[float, bool]:
+        """Applies the summed gradient, and returns its norm and whether it was finite."""
+        return self.learning.take_step(rate)
+
+    def checksums(self) -> Checksums:
+        """Returns the checksums of the present training state."""
+        return checksums_of(self.learning.state)
+
+    def save_state(self, step: int) -> Checksums:
+        """Starts to write this host's shards of the training state, and returns its checksums."""
+        return self.checkpoints.save_state(step, self.learning.state)
+
+    def restore_state(self, step: int, checksums: Checksums) -> str | None:
+        """Loads a step's training state, and returns what is damaged if any host finds damage.
+
+        After damage there is no state to use until another step has been restored.
+        """
+        old, problem = self.learning.state, None
+        like = self.learning.state = jax.tree.map(_abstract, old)
+        for array in jax.tree.leaves(old):  # the devices need not have room for two states
+            if isinstance(array, jax.Array):
+                array.delete()
+        try:
+            self.learning.state = self.checkpoints.read_state(step, like)
+        except Damaged as error:
+            problem = str(error)
+        path = self.checkpoints.state_path(step)
+        if any_host(problem is not None):
+            return problem or f"{path} is damaged (another host cannot read its part)"
+        if self.checksums() != checksums:
+            return f"{path} is damaged (its arrays are not those that were saved)"
+        return None
+
+    def raise_background_error(self) -> None:
+        """Raises the error of a checkpoint's write that has failed on this host."""
+        self.checkpoints.raise_failed_write()
+
+
+def _abstract(array: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)

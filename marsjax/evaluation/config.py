@@ -1,0 +1,26 @@
+"""How every role samples in an evaluation, and when it answers a question."""
+
+import dataclasses
+
+from marsjax.agents.chat import Chat
+from marsjax.agents.runtime import RolloutConfig
+from marsjax.options import Options, Trait, flag
+
+
+@dataclasses.dataclass(frozen=True)
+class EvalSampling(Options):
+    """The flags that replace each role's own sampling settings outside training."""
+
+    eval_temperature: float = flag(
+        0.6, "Every role's temperature in evaluation.", Trait.FREE_TO_CHANGE, minimum=0
+    )
+    eval_top_p: float = flag(
+        0.95, "Every role's top-p in evaluation.", Trait.FREE_TO_CHANGE, above=0, maximum=1
+    )
+
+    def rollout_config(self, chat: Chat, seed: int, max_sequence_tokens: int) -> RolloutConfig:
+        """Returns the settings of an evaluation's tasks, which keep transcripts."""
+        sampling = {"temperature": self.eval_temperature, "top_p": self.eval_top_p, "top_k": 0}
+        return RolloutConfig(
+            chat, f"{seed}/eval", max_sequence_tokens, sampling, record_events=True
+        )

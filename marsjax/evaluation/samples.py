@@ -1,0 +1,51 @@
+"""Names each sample of each task, so that stored ones are found again and only the rest are run."""
+
+from collections.abc import Mapping, Sequence
+
+from marsjax.agents.system import System
+from marsjax.records import Task
+from marsjax.storage import digest
+from marsjax.store.evaluation_folder import EvaluationFolder, SampleKey, SampleToRun
+
+MAX_SAMPLES = 2**16
+
+
+def task_digest(system: System, task: Task) -> str:
+    """Returns a digest of everything in a task that the system's scores can depend on."""
+    content: list[object] = [task.question, task.answers]
+    is_built_in = type(system).__module__.startswith("marsjax.")  # these read no other column
+    if task.columns and not is_built_in:
+        content.append({str(name): repr(value) for name, value in task.columns.items()})
+    return digest(content, 8)
+
+
+def sample_keys(system: System, task: Task, samples: int) -> list[SampleKey]:
+    """Returns the keys of a task's first `samples` samples."""
+    name = task_digest(system, task)
+    return [SampleKey(name, index) for index in range(samples)]
+
+
+def task_id_of(key: SampleKey) -> int:
+    """Returns the task id under which a sample runs, which also seeds it.
+
+    It comes from the task's content, so order, files and resuming change no sample.
+    """
+    return int(key.task_digest, 16) * MAX_SAMPLES + key.sample_index
+
+
+def wanted_samples(
+    system: System, files: Mapping[str, Sequence[Task]], samples: int
+) -> list[SampleToRun]:
+    """Returns `samples` samples of each distinct task of the files, by order of task id."""
+    wanted = {}
+    for name, tasks in files.items():
+        for index, task in enumerate(tasks):
+            for key in sample_keys(system, task, samples):
+                wanted[key] = SampleToRun(key, task, name, index)
+    return [wanted[key] for key in sorted(wanted)]
+
+
+def missing_samples(wanted: Sequence[SampleToRun], folder: EvaluationFolder) -> list[SampleToRun]:
+    """Returns the samples that the folder lacks, or holds with no score."""
+    scored = {key for key, result in folder.results.items() if result.numbers}
+    return [sample for sample in wanted if sample.key not in scored]

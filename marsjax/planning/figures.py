@@ -1,0 +1,60 @@
+"""The figures of a plan that need no compiler: what the cache holds, and floors on time."""
+
+from typing import Any, NamedTuple
+
+from marsjax.agents.system import System, roles_of
+from marsjax.engine.spec import EngineSpec
+from marsjax.hardware import Chip
+from marsjax.planning import estimates, workloads
+from marsjax.rollout.config import PipelineConfig
+
+_GIB = 2**30
+
+
+class RunLength(NamedTuple):
+    """How much a run does in all."""
+
+    updates: int
+    evaluations: int
+    evaluation_tasks: int
+
+
+def capacity(spec: EngineSpec) -> dict[str, Any]:
+    """Returns the sizes of the state, the weights and the cache, and what the cache holds."""
+    shapes, held = spec.sampler.shapes, spec.memory
+    return {
+        "state_gib": held.state / _GIB,
+        "sampler_weights_gib": held.sampler_weights / _GIB,
+        "cache_gib": shapes.pages * shapes.page_size * held.cache_token / _GIB,
+        "full_length_sequences": shapes.replicas * (shapes.pages // shapes.pages_per_sequence),
+        "slots": shapes.slots,
+    }
+
+
+def time_floors(
+    spec: EngineSpec, system: System, pipeline: PipelineConfig, length: RunLength, chip: Chip
+) -> dict[str, Any]:
+    """Returns the least seconds that an update, an evaluation and the whole run can take."""
+    roles, tasks = roles_of(system), length.evaluation_tasks
+    pipeline = pipeline.for_replicas(spec.sampler.shapes.replicas)
+    size, chips = workloads.group_size_of(system), spec.learner.mesh.size
+    groups = estimates.draw_lengths(roles, pipeline.groups_per_update, size)
+    work = estimates.learner_work(spec, groups)
+    learning = work.executed_flops / (chip.flops * chips)
+    sampling = estimates.update_sampling_floor(spec, system, pipeline, chip)
+    evaluation = estimates.evaluation_sampling_floor(spec, system, tasks, chip).total
+    run_seconds = length.updates * (sampling.total + learning)
+    run_seconds += length.evaluations * evaluation
+    return {
+        "groups_per_update": pipeline.groups_per_update,
+        "group_size": size,
+        "executed_attention_flops": work.executed_attention,
+        "useful_attention_flops": work.useful_attention,
+        "learning_seconds": learning,
+        "sampling_seconds": sampling.total,
+        "sampling_parts_seconds": sampling._asdict(),
+        "evaluation_tasks": tasks,
+        "evaluation_seconds": evaluation,
+        "run_hours": run_seconds / 3600,
+        "chip_hours": chips * run_seconds / 3600,
+    }

@@ -1,0 +1,59 @@
+"""The pipeline's settings: how many tasks are open, and when an update is due."""
+
+import dataclasses
+
+from marsjax.options import Options, Trait, flag
+
+
+@dataclasses.dataclass(frozen=True)
+class PipelineConfig(Options):
+    """The flags of `Pipeline`."""
+
+    groups_per_update: int = flag(32, "Groups with unequal rewards in an update.", minimum=1)
+    max_flat_groups: int = flag(
+        0, "Update on fewer groups once this many train nothing; 0 always waits.", minimum=0
+    )
+    max_open_tasks: int = flag(32, "Tasks that are rolled out at once.", minimum=1)
+    batch_per_replica: bool = flag(
+        False,
+        "Multiply --groups_per_update, --max_flat_groups and --max_open_tasks by the replicas.",
+        Trait.ADDED_LATER,
+    )
+    synchronous: bool = flag(
+        False, "Roll out --max_open_tasks tasks to their end, then update on all of their groups."
+    )
+    segment_tokens: int = flag(
+        1024,
+        "Least decode steps between two updates that interrupt replies (partial rollouts); "
+        "0 never interrupts one.",
+        minimum=0,
+    )
+    max_staleness: int = flag(8, "Most updates by which a trained token may lag.", minimum=0)
+    train_roles: tuple[str, ...] = flag((), "The roles that train; by default, all.")
+    patience: int = flag(
+        512,
+        "Stop after this many tasks in a row have given nothing to train on.",
+        Trait.FREE_TO_CHANGE,
+        minimum=1,
+    )
+    deterministic: bool = flag(False, "Wait for tools on fixed steps, so that a run repeats.")
+
+    @property
+    def partial_rollouts(self) -> bool:
+        """Whether an update may interrupt replies, which then go on under the new weights."""
+        return self.segment_tokens > 0 and self.max_staleness > 0
+
+    def for_replicas(self, replicas: int) -> "PipelineConfig":
+        """Returns the settings of a run with this many replicas, with every count as a total.
+
+        More open tasks alone would fill the slots, but their groups would queue and go stale.
+        """
+        if not self.batch_per_replica:
+            return self
+        return dataclasses.replace(
+            self,
+            groups_per_update=replicas * self.groups_per_update,
+            max_flat_groups=replicas * self.max_flat_groups,
+            max_open_tasks=replicas * self.max_open_tasks,
+            batch_per_replica=False,
+        )

@@ -1,0 +1,47 @@
+"""The rollouts' state at one instant: all that a resumed run needs besides its weights."""
+
+import dataclasses
+
+from marsjax.agents.runtime import CallResult
+from marsjax.records import Reply
+from marsjax.rollout.scored_group import ScoredGroup
+
+Result = list[Reply] | CallResult
+"""What a request gives: the replies of `ctx.generate`, or the result of `ctx.call`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class JournalEntry:
+    """One of a task's requests, and its result."""
+
+    request_id: int
+    fingerprint: str
+    """The request's kind and a digest of its content. A replay must make the same request."""
+    result: Result
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskSnapshot:
+    """An open task. Coroutines cannot be saved, so it is rebuilt by replaying its journal."""
+
+    journal: list[JournalEntry]
+    """The results that the task has been given, in the order of delivery."""
+    pending: list[JournalEntry]
+    """Results that it has not been given yet: finished calls, and whole or partial replies."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RolloutSnapshot:
+    """The pipeline's state. Nothing that the pipeline does later changes it."""
+
+    next_task_id: int
+    """The position in the training data's order."""
+    open_tasks: dict[int, TaskSnapshot]
+    queue: list[ScoredGroup]
+    """The groups that wait for an update."""
+    counts: dict[str, float]
+    """The counters that go into the next update's metrics."""
+    zero_variance_streak: int
+    """How many tasks in a row have ended without a group to train on."""
+    productive_tasks: frozenset[int]
+    """The open tasks that have given a group to train on."""

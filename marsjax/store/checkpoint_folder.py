@@ -1,0 +1,279 @@
+"""Writes, reads and prunes a run's checkpoints. `store/checkpoint.py` says what they hold.
+
+A step's zip is written after its arrays and all at once. A step is whole once it has one.
+"""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import absl.logging
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import tensorstore
+from etils import epath
+
+from marsjax import storage
+from marsjax.errors import MarsjaxError, require
+from marsjax.learner.programs import TrainState
+from marsjax.options import Options, Trait, flag
+from marsjax.store.archive import read_archive, write_archive
+from marsjax.store.checkpoint import (
+    FORMAT_VERSION,
+    Checkpoint,
+    CheckpointId,
+    Checksums,
+    state_from_tree,
+    state_tree,
+    weight_path,
+)
+from marsjax.store.checksums import checksums_of, device_sum, host_sum
+from marsjax.store.damage import Damaged, reading
+from marsjax.store.run_folder import require_format
+
+_SNAPSHOTS_KEPT = 2
+_CHUNK_BYTES = 2**25
+_WRITE_SECONDS = 3600
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointConfig(Options):
+    """The flags that say when a run saves, and what it keeps."""
+
+    checkpoint_every: int = flag(
+        50, "Updates between checkpoints; 0 is off.", Trait.FREE_TO_CHANGE, minimum=0
+    )
+    checkpoint_minutes: float = flag(
+        10.0,
+        "Most minutes between checkpoints, in the middle of decoding too; 0 is off.",
+        Trait.FREE_TO_CHANGE,
+        minimum=0,
+    )
+    keep_checkpoints: int = flag(
+        2, "How many of the latest steps' checkpoints stay.", Trait.FREE_TO_CHANGE, minimum=1
+    )
+    keep_every: int = flag(
+        0, "Also save and keep every this many updates; 0 is off.", Trait.FREE_TO_CHANGE, minimum=0
+    )
+    keep_weights: bool = flag(
+        False,
+        "If the model, system, data or seed has changed, keep the checkpoint's weights and "
+        "restart its open tasks, rather than refuse.",
+        Trait.FREE_TO_CHANGE,
+    )
+
+
+class CheckpointFolder:
+    """A run's `checkpoints/`. Writes go on in the background, one after another.
+
+    Every host writes and reads its own shards of the training state. Process 0 does all the rest.
+    """
+
+    def __init__(self, run_dir: epath.Path, config: CheckpointConfig) -> None:
+        self.path = run_dir / "checkpoints"
+        self._config = config
+        # A failure to make the folder in the background would be noticed only at the time-out.
+        options = ocp.AsyncOptions(_WRITE_SECONDS, create_directories_asynchronously=False)
+        self._orbax = ocp.AsyncCheckpointer(ocp.StandardCheckpointHandler(), async_options=options)
+        self._writer = concurrent.futures.ThreadPoolExecutor(1, "marsjax-checkpoint")
+        self._last_write: concurrent.futures.Future[None] | None = None
+        self._failed = False
+
+    def steps(self) -> list[int]:
+        """Returns the steps that have a folder, whole or not, the latest first."""
+        names = [path.name for path in self.path.iterdir()] if self.path.exists() else []
+        return sorted((int(name) for name in names if re.fullmatch("[0-9]+", name)), reverse=True)
+
+    def ids(self, step: int) -> list[CheckpointId]:
+        """Returns a step's checkpoints, the latest first. A step that is not whole has none."""
+        ids = []
+        for path in self._step_path(step).glob("host-*.zip"):
+            if match := re.fullmatch(r"host-([0-9]+)\.zip", path.name):
+                ids.append(CheckpointId(step, int(match[1])))
+        return sorted(ids, reverse=True)
+
+    def state_path(self, step: int) -> epath.Path:
+        """Returns the folder of a step's arrays."""
+        return self._step_path(step) / "state"
+
+    def save_state(self, step: int, state: TrainState) -> Checksums:
+        """Starts to write the training state, and returns its checksums.
+
+        By then the arrays are in the host's memory, so training may change them.
+        """
+        self.wait()
+        tree = state_tree(state)
+        with self._writing_step(step):
+            items = ocp.args.StandardSave(tree, jax.tree.map(_chunking, tree))
+            self._orbax.save(self.state_path(step), args=items, force=True)
+        self._last_write = self._writer.submit(self._finish_state, step)
+        return checksums_of(state)
+
+    def save(self, checkpoint_id: CheckpointId, checkpoint: Checkpoint) -> None:
+        """Queues the write of a checkpoint's zip, which follows that of its step's state."""
+        require(not self._failed, "an earlier save failed")  # so its state may not be there
+        earlier = self._last_write
+        self._last_write = self._writer.submit(self._commit, earlier, checkpoint_id, checkpoint)
+
+    def raise_failed_write(self) -> None:
+        """Raises the error of a background write that has failed, without waiting for any."""
+        if self._last_write and self._last_write.done():
+            self.wait()
+
+    @property
+    def busy(self) -> bool:
+        """Whether a write is under way. If one has failed, this raises its error."""
+        self.raise_failed_write()
+        return self._last_write is not None
+
+    def wait(self) -> None:
+        """Waits for the writes under way, and raises their error if they failed."""
+        last_write, self._last_write = self._last_write, None
+        if last_write:
+            last_write.result()
+
+    def close(self) -> None:
+        """Waits for the writes under way, and ends the writing thread."""
+        with self._writer:
+            self.wait()
+
+    def read(self, checkpoint_id: CheckpointId) -> Checkpoint:
+        """Returns a checkpoint, without its arrays. Raises `Damaged` if it cannot be read."""
+        path = self._zip_path(checkpoint_id)
+        with reading(path), path.open("rb") as file:
+            tree = dict(read_archive(file))
+        require_format(path, tree, FORMAT_VERSION)
+        with reading(path):
+            return Checkpoint.from_tree(tree)
+
+    def read_state(self, step: int, like: TrainState) -> TrainState:
+        """Returns a step's training state in the shardings of `like`, whatever mesh saved it."""
+        path = self.state_path(step)
+        with reading(path):  # by the handler: a checkpointer would wait for a host that failed
+            items = ocp.args.StandardRestore(state_tree(like))
+            return state_from_tree(ocp.StandardCheckpointHandler().restore(path, args=items))
+
+    def read_weight(
+        self, step: int, name: str, checksums: Checksums, like: jax.ShapeDtypeStruct
+    ) -> jax.Array:
+        """Returns one of a step's weights, in the sharding and dtype of `like`."""
+        stored = self._open_weight(step, name)
+        with reading(self.state_path(step)):
+            array = jax.make_array_from_callback(
+                like.shape, like.sharding, lambda index: stored[index].read().result()
+            )
+        self._require_checksum(step, name, checksums, device_sum(array))
+        return array.astype(like.dtype)
+
+    def read_weight_blocks(
+        self, step: int, name: str, checksums: Checksums, rows: int
+    ) -> Iterator[np.ndarray]:
+        """Yields one of a step's weights on the host, `rows` of its first axis at a time."""
+        stored, total = self._open_weight(step, name), 0
+        for start in range(0, stored.shape[0], rows):
+            with reading(self.state_path(step)):
+                block = stored[start : min(start + rows, stored.shape[0])].read().result()
+            total = host_sum(block, total)
+            yield block
+        self._require_checksum(step, name, checksums, total)
+
+    def set_aside(self, checkpoint_id: CheckpointId) -> None:
+        """Renames a damaged checkpoint, so that it is never resumed from once the run goes on."""
+        path = self._zip_path(checkpoint_id)
+        with storage.writing(path):
+            path.replace(path.with_suffix(".damaged"))
+
+    def remove_unfinished(self, step: int) -> None:
+        """Removes a state that a killed run had begun to write, which may be large."""
+        if not self.state_path(step).exists():
+            with storage.writing(self.path):
+                self._step_path(step).rmtree()
+
+    def _step_path(self, step: int) -> epath.Path:
+        return self.path / str(step)
+
+    def _zip_path(self, checkpoint_id: CheckpointId) -> epath.Path:
+        return self._step_path(checkpoint_id.step) / f"host-{checkpoint_id.snapshot}.zip"
+
+    def _open_weight(self, step: int, name: str) -> Any:
+        path = self.state_path(step)
+        base = str(path) if storage.is_remote(path) else {"driver": "file", "path": f"{path}/"}
+        kvstore = {"driver": "ocdbt", "base": base, "path": weight_path(name).replace("/", ".")}
+        with reading(path):
+            return tensorstore.open({"driver": "zarr", "kvstore": kvstore}, read=True).result()
+
+    def _require_checksum(self, step: int, name: str, checksums: Checksums, found: int) -> None:
+        if found != checksums[weight_path(name)]["sum"]:
+            raise Damaged(
+                f"{self.state_path(step)} is damaged ({weight_path(name)} is not as it was saved)"
+            )
+
+    def _finish_state(self, step: int) -> None:
+        with self._writing_step(step):
+            self._orbax.wait_until_finished()
+
+    def _commit(
+        self,
+        earlier_write: concurrent.futures.Future[None] | None,
+        checkpoint_id: CheckpointId,
+        checkpoint: Checkpoint,
+    ) -> None:
+        """Writes the zip that makes a checkpoint whole, unless the write before it failed."""
+        if earlier_write:
+            earlier_write.result()
+        path = self._zip_path(checkpoint_id)
+        with self._writing_step(checkpoint_id.step), storage.replacing(path) as file:
+            write_archive(file, checkpoint.to_tree())
+        with storage.writing(self.path):
+            self._prune(checkpoint_id.step)
+
+    def _prune(self, latest: int) -> None:
+        """Removes the steps up to `latest` that the flags do not keep, and old snapshots."""
+        config = self._config
+        ids_by_step = {step: self.ids(step) for step in self.steps() if step <= latest}
+        whole = [step for step, ids in ids_by_step.items() if ids]
+        kept = whole[: config.keep_checkpoints]
+        kept += [step for step in whole if config.keep_every and step % config.keep_every == 0]
+        for step, ids in ids_by_step.items():
+            # The zips go first, so that a half-removed step never passes for whole.
+            for checkpoint_id in ids[_SNAPSHOTS_KEPT:] if step in kept else ids:
+                self._zip_path(checkpoint_id).unlink()
+            if step not in kept:
+                self._step_path(step).rmtree()
+
+    @contextlib.contextmanager
+    def _writing_step(self, step: int) -> Iterator[None]:
+        """Names the step in a failed write, and removes what had been written of it."""
+        try:
+            with storage.writing(self._step_path(step)):
+                yield
+        except MarsjaxError as error:
+            self._failed = True
+            with contextlib.suppress(Exception):
+                if jax.process_index() == 0 and not self.ids(step):
+                    self._step_path(step).rmtree()  # a full disk needs the room back
+            raise MarsjaxError(f"{error}; earlier checkpoints are as they were") from error
+
+
+def quieten_orbax() -> None:
+    """Stops Orbax from logging every save, and a traceback for each array that it cannot write."""
+    absl.logging.set_verbosity(absl.logging.FATAL)
+    logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())
+    report = sys.unraisablehook
+
+    def report_others(event: Any) -> None:
+        if str(event.exc_value) != "Event loop is closed":
+            report(event)
+
+    sys.unraisablehook = report_others
+
+
+def _chunking(array: jax.Array) -> ocp.SaveArgs:
+    """Returns chunks by layer, so that an export or another mesh reads little else."""
+    return ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES, shard_axes=(0,) if array.ndim else ())

@@ -1,0 +1,83 @@
+"""A checkpoint's weights as a Hugging Face folder, with any adapters merged in."""
+
+import math
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+from tqdm import tqdm
+
+from marsjax import storage
+from marsjax.models.decoder import weight_shapes
+from marsjax.models.lora import merged
+from marsjax.models.names import hub_names
+from marsjax.models.source import Model
+from marsjax.models.writing import Tensor, copy_settings, hub_tensors, write_shards
+from marsjax.store.checkpoint import Checkpoint, weight_path
+from marsjax.store.checkpoint_folder import CheckpointFolder
+
+
+class Exporter:
+    """Streams one checkpoint's weights through the host, a few layers at a time."""
+
+    def __init__(
+        self, checkpoints: CheckpointFolder, step: int, checkpoint: Checkpoint, model: Model
+    ) -> None:
+        """`model` is the one that the run began from."""
+        self._checkpoints = checkpoints
+        self._step = step
+        self._checksums = checkpoint.checksums
+        self._model = model
+        self._shapes = weight_shapes(model.config)
+        self._lora_scale = checkpoint.lora.adapt(model.config).lora_scale
+
+    def write(self, output: epath.Path, dtype: str, shard_bytes: float) -> None:
+        """Writes the folder, which is either whole or not a model at all."""
+        remote = storage.is_remote(output)
+        with storage.writing(output):
+            if not remote:
+                output.parent.mkdir(parents=True, exist_ok=True)
+            # Beside a local output, so that it can be renamed into place.
+            beside = None if remote else output.parent
+            with tempfile.TemporaryDirectory(prefix=".", dir=beside) as temporary:
+                draft = Path(temporary) / "model"
+                draft.mkdir()
+                write_shards(draft, self._tensors(dtype, shard_bytes), shard_bytes)
+                copy_settings(self._model.folder, self._model.small_files(), draft, dtype)
+                if remote:
+                    storage.upload(draft, output, last="config.json")
+                else:
+                    draft.replace(output)
+
+    def _tensors(self, dtype: str, shard_bytes: float) -> Iterator[Tensor]:
+        """Yields every tensor under its Hugging Face name."""
+        names = hub_names(self._model.config).items()
+        for name, stored in tqdm(names, "exporting", leave=False, disable=None):
+            rows, *row_shape = self._shapes[name]
+            if stored.names.ndim:  # a stack of layers, which need not be read all at once
+                rows = max(1, int(shard_bytes / (4 * math.prod(row_shape))))
+            for index, block in enumerate(self._blocks(name, rows)):
+                yield from hub_tensors(stored, np.asarray(block, jnp.dtype(dtype)), index * rows)
+
+    def _blocks(self, name: str, rows: int) -> Iterator[np.ndarray]:
+        """Yields a weight in blocks: the checkpoint's, or else the model's with any adapter."""
+        if weight_path(name) in self._checksums:
+            yield from self._checkpoints.read_weight_blocks(self._step, name, self._checksums, rows)
+        elif name.endswith(".weight"):
+            matrix = name.removesuffix("weight")
+            base = self._model_blocks(name, rows)
+            lora_a, lora_b = (self._blocks(matrix + part, rows) for part in ("lora_a", "lora_b"))
+            for block, a, b in zip(base, lora_a, lora_b, strict=True):
+                yield merged(block, a, b, self._lora_scale)
+        else:
+            yield from self._model_blocks(name, rows)
+
+    def _model_blocks(self, name: str, rows: int) -> Iterator[np.ndarray]:
+        length, *row_shape = self._shapes[name]
+        whole_rows = [slice(size) for size in row_shape]
+        for start in range(0, length, rows):
+            block = slice(start, min(start + rows, length))
+            yield self._model.files.read(name, (block, *whole_rows))

@@ -1,0 +1,43 @@
+"""What makes a run the same run: the settings that its stored weights and tasks depend on."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class RunIdentity:
+    """A resumed run must keep these, unless `--keep_weights` is given."""
+
+    system: str
+    """The system's name, without its module or file, which may move."""
+    model: str
+    """A digest of the model that the run began from."""
+    train_data: str
+    """A digest of the training tasks and their order."""
+    seed: int
+    lora_rank: int
+    lora_alpha: float
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns the stored form, in which each key is the name of a flag."""
+        return {
+            "system": self.system,
+            "model": self.model,
+            "train_data": self.train_data,
+            "seed": self.seed,
+            "lora_rank": self.lora_rank,
+            "lora_alpha": self.lora_alpha,
+        }
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "RunIdentity":
+        """Returns the identity that `to_json` stored."""
+        return cls(
+            system=saved["system"],
+            model=saved["model"],
+            train_data=saved["train_data"],
+            seed=saved["seed"],
+            lora_rank=saved["lora_rank"],
+            lora_alpha=saved["lora_alpha"],
+        )

@@ -1,0 +1,73 @@
+"""Reasons not to trust a run's figures, found in its tasks before it starts."""
+
+import math
+import time
+from collections.abc import Sequence
+
+from marsjax.agents.context import Grader
+from marsjax.errors import Outage
+from marsjax.graders.math.grader import grade_math
+from marsjax.graders.qa import grade_exact, grade_f1
+from marsjax.records import Task
+
+_FREE_GRADERS = grade_math, grade_exact, grade_f1  # another may call a paid service
+_TASKS_TRIED, _ANSWERS_TRIED, _SECONDS = 100, 3, 1.5
+
+
+def data_warnings(training: Sequence[Task], held_out: Sequence[Task], grader: Grader) -> list[str]:
+    """Returns a line on leaked questions, and on references that the grader itself rejects."""
+    warnings = []
+    if leaked := _leaked_tasks(training, held_out):
+        warnings.append(
+            f"{len(leaked):,} of {len(held_out):,} evaluation questions are also in the training "
+            f"data, such as {leaked[0].question!r:.80}"
+        )
+    if grader not in _FREE_GRADERS:
+        return warnings
+    for kind, tasks in (("training", training), ("evaluation", held_out)):
+        rejected, tried = _rejected_references(tasks, grader)
+        if rejected:
+            first = rejected[0]
+            warnings.append(
+                f"the grader rejects {len(rejected)} of {tried} sampled {kind} references as their "
+                f"own answer, such as {first.answers!r:.80} for {first.question!r:.80}"
+            )
+    return warnings
+
+
+def _leaked_tasks(training: Sequence[Task], held_out: Sequence[Task]) -> list[Task]:
+    """Returns the held-out tasks whose questions are also trained on, but for case and spaces."""
+    if not held_out:
+        return []
+    questions = {_normalized(task.question) for task in held_out}
+    shared = questions.intersection(_normalized(task.question) for task in training)
+    return [task for task in held_out if _normalized(task.question) in shared]
+
+
+def _normalized(question: str) -> str:
+    return "".join(question.casefold().split())
+
+
+def _rejected_references(tasks: Sequence[Task], grader: Grader) -> tuple[list[Task], int]:
+    """Returns, of an evenly spread sample, the tasks that no reference solves, and its size."""
+    rejected, tried, deadline = [], 0, None
+    stride = max(1, math.ceil(len(tasks) / _TASKS_TRIED))
+    for task in tasks[::stride]:
+        try:
+            if not _accepts_a_reference(task, grader):
+                rejected.append(task)
+        except Outage:
+            break  # the run has its own way with outages, and the next call would wait as long
+        tried += 1
+        if deadline is None:  # counted from here, since the first call starts a worker
+            deadline = time.monotonic() + _SECONDS
+        if time.monotonic() > deadline:
+            break
+    return rejected, tried
+
+
+def _accepts_a_reference(task: Task, grader: Grader) -> bool:
+    for answer in task.answers[:_ANSWERS_TRIED]:
+        if any(grader(reply, task.answers) >= 1 for reply in (f"\\boxed{{{answer}}}", answer)):
+            return True
+    return False

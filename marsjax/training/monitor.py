@@ -1,0 +1,110 @@
+"""Watches a run: its progress bar, timings, traces, log rows and report."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from tqdm import tqdm
+
+from marsjax import console
+from marsjax.errors import require
+from marsjax.report.reporter import Reporter
+from marsjax.rollout.pipeline import RolloutBatch
+from marsjax.store.run_folder import METRICS_LOG, RunFolder
+from marsjax.training.profiling import Profiler
+
+_ROLLOUT_PARTS = "seconds/prefill", "seconds/decode", "seconds/tools"
+_TROUBLE = "nonfinite_steps", "outages", "prompts_too_long", "abandoned_tasks", "stale_tokens"
+
+
+class Monitor:
+    """Records what the training loop does. It steers nothing, except to stop a diverged run."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        reporter: Reporter,
+        profiler: Profiler,
+        *,
+        total_steps: int,
+        roles: Sequence[str],
+        slots: int,
+        groups_per_update: int | None,
+        max_nonfinite_updates: int,
+    ) -> None:
+        """`groups_per_update` is the length of the rollouts' progress bar, if it is known."""
+        self._folder = folder
+        self._reporter = reporter
+        self._profiler = profiler
+        self._total_steps = total_steps
+        self._roles = roles
+        self._slots = slots
+        self._groups_per_update = groups_per_update
+        self._max_nonfinite_updates = max_nonfinite_updates
+        self._nonfinite_streak = 0
+        self._seconds: dict[str, float] = {}
+        self._bar = tqdm(disable=True)
+
+    @contextlib.contextmanager
+    def phase(self, name: Literal["rollout", "update"], version: int) -> Iterator[None]:
+        """Times the block, and traces it if it leads to `--profile_step`."""
+        hidden = None if name == "rollout" else True  # the learner draws its own bar
+        self._bar = tqdm(
+            total=self._groups_per_update, desc=name, unit="group", leave=False, disable=hidden
+        )
+        with self._profiler.during(name, version + 1), self._bar:
+            started = time.monotonic()
+            yield
+            self._seconds[f"seconds/{name}"] = time.monotonic() - started
+
+    def tick(self, ready_groups: int = 0) -> None:
+        """Moves the progress bar, and ends a trace that has lasted long enough."""
+        self._bar.update(ready_groups - self._bar.n)
+        self._profiler.stop_if_due()
+
+    def log_update(self, step: int, batch: RolloutBatch, learned: Mapping[str, Any]) -> None:
+        """Writes an update's rollouts and its row of metrics, and prints its line."""
+        rollouts = batch.metrics
+        decoded, decode_steps = rollouts.get("decoded_tokens", 0), rollouts.get("decode_steps", 0)
+        row = {
+            "step": step,
+            **learned,
+            "groups": len(batch.samples),
+            **rollouts,
+            **{name: rollouts.get(name, 0.0) for name in _ROLLOUT_PARTS},
+            **self._seconds,
+            "tokens_per_second": decoded / sum(self._seconds.values()),
+            "slot_occupancy": decoded / (self._slots * decode_steps) if decode_steps else math.nan,
+        }
+        self._folder.write_rollouts(step, batch.groups)
+        self._folder.append(METRICS_LOG, row)
+        console.say(self._update_line(row))
+        self._nonfinite_streak = self._nonfinite_streak + 1 if row["nonfinite_steps"] else 0
+
+    def require_finite_gradients(self) -> None:
+        """Stops the run if `--max_nonfinite_updates` in a row had a non-finite gradient."""
+        require(
+            self._nonfinite_streak < self._max_nonfinite_updates,
+            f"{self._nonfinite_streak} updates in a row had a non-finite gradient and were not "
+            "applied; try a lower --learning_rate or --dtype=float32",
+        )
+
+    def refresh_report(self) -> None:
+        """Asks for the report to be brought up to date, without waiting for it."""
+        self._reporter.refresh()
+
+    def _update_line(self, row: Mapping[str, Any]) -> str:
+        rewarded = [role for role in self._roles if f"reward/{role}" in row]
+        rewards = " ".join(f"{role} {row[f'reward/{role}']:.2f}" for role in rewarded)
+        gap = "-" if row["logprob_gap"] is None else f"{row['logprob_gap']:.0e}"
+        width = len(str(self._total_steps))
+        parts = [
+            f"step {row['step']:>{width}}/{self._total_steps}",
+            f"reward {rewards}",
+            f"loss {row['loss']:+.3f} grad {row['grad_norm']:.2f} gap {gap}",
+            f"{row['seconds/rollout']:.1f}s rollout + {row['seconds/update']:.1f}s update",
+        ]
+        parts += [f"{name} {n}" for name, n in row.items() if name.startswith(_TROUBLE) and n]
+        return " | ".join(parts)

@@ -1,0 +1,96 @@
+"""Finds the checkpoint that a run goes on from, and restores its weights and its open tasks."""
+
+from collections.abc import Mapping
+
+from marsjax import console
+from marsjax.engine.training import TrainingEngine
+from marsjax.errors import Changed, MarsjaxError, require
+from marsjax.rollout.pipeline import Pipeline
+from marsjax.rollout.snapshot import RolloutSnapshot
+from marsjax.store.checkpoint import Checkpoint, CheckpointId, Checksums
+from marsjax.store.damage import Damaged
+from marsjax.store.identity import RunIdentity
+from marsjax.store.run_folder import KEEP_WEIGHTS, RunFolder
+
+
+def restore_latest(
+    engine: TrainingEngine, folder: RunFolder
+) -> tuple[CheckpointId, Checkpoint] | None:
+    """Loads the state of the latest undamaged checkpoint, and returns it; None for a new run."""
+    checkpoints = engine.checkpoints
+    damaged: list[CheckpointId] = []
+    for step in checkpoints.steps():
+        ids = checkpoints.ids(step)
+        if not ids:
+            console.warn(f"{checkpoints.path / str(step)} is not whole, and is not used")
+            checkpoints.remove_unfinished(step)
+        for checkpoint_id in ids:
+            try:
+                checkpoint = _restore(engine, folder, checkpoint_id)
+            except Damaged as error:
+                console.warn(f"{error}; trying the checkpoint before it")
+                damaged.append(checkpoint_id)
+                continue
+            for later in damaged:
+                checkpoints.set_aside(later)
+            return checkpoint_id, checkpoint
+    require(
+        not damaged,
+        f"every checkpoint in {checkpoints.path} is damaged; to start again, remove that folder "
+        "or choose another --run_dir",
+    )
+    return None
+
+
+def resume_rollouts(
+    pipeline: Pipeline, step: int, checkpoint: Checkpoint, identity: RunIdentity, may_restart: bool
+) -> bool:
+    """Gives the pipeline a checkpoint's open tasks, and returns whether they had to start again.
+
+    They must if the run's identity or the system's requests have changed. That is an error
+    unless `may_restart`.
+    """
+    try:
+        if checkpoint.identity != identity:
+            raise Changed("the model, system, data or seed has changed")
+        pipeline.restore(checkpoint.rollouts)
+    except Changed as change:
+        if not may_restart:
+            raise MarsjaxError(f"{change}; undo that, or {KEEP_WEIGHTS}") from change
+        pipeline.restart(checkpoint.rollouts)
+        console.say(f"resuming at step {step}, with its open tasks afresh: {change}")
+        return True
+    console.say(_resume_line(step, checkpoint.rollouts))
+    return False
+
+
+def _restore(engine: TrainingEngine, folder: RunFolder, checkpoint_id: CheckpointId) -> Checkpoint:
+    checkpoint = engine.checkpoints.read(checkpoint_id)
+    folder.require_same_run(checkpoint.identity.to_json())
+    _require_same_shapes(checkpoint.checksums, engine.state_shapes)
+    if problem := engine.restore_state(checkpoint_id.step, checkpoint.checksums):
+        raise Damaged(problem)
+    return checkpoint
+
+
+def _require_same_shapes(checksums: Checksums, ours: Mapping[str, list[int]]) -> None:
+    theirs = {path: checksum["shape"] for path, checksum in checksums.items()}
+    for path in {**theirs, **ours}:
+        require(
+            theirs.get(path) == ours.get(path),
+            f"the checkpoint's weights do not fit this --model and --lora_rank: {path} is "
+            f"{theirs.get(path, 'absent')} there, and {ours.get(path, 'absent')} here",
+        )
+
+
+def _resume_line(step: int, rollouts: RolloutSnapshot) -> str:
+    partial_lengths = []
+    for task in rollouts.open_tasks.values():
+        for entry in task.pending:
+            replies = entry.result if isinstance(entry.result, list) else []
+            partial_lengths += [len(r.tokens) for r in replies if r.tokens and not r.finish]
+    return (
+        f"resuming at step {step}, with {len(rollouts.open_tasks)} open tasks, "
+        f"{len(rollouts.queue)} queued groups and {len(partial_lengths)} partial replies of "
+        f"{sum(partial_lengths)} tokens in all"
+    )

@@ -1,0 +1,143 @@
+"""Evaluation during training: when it is due, and its row in `eval.jsonl`."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from marsjax import console
+from marsjax.agents.runtime import RolloutConfig
+from marsjax.agents.system import System
+from marsjax.engine.training import TrainingEngine
+from marsjax.evaluation.config import EvalSampling
+from marsjax.evaluation.evaluator import Evaluator
+from marsjax.evaluation.samples import missing_samples, task_digest, wanted_samples
+from marsjax.evaluation.scores import score_file
+from marsjax.options import Trait, flag
+from marsjax.records import Task
+from marsjax.rollout.driver import Driver
+from marsjax.storage import digest
+from marsjax.store.evaluation_folder import EvaluationFolder
+from marsjax.store.run_folder import EVAL_LOG, RunFolder
+from marsjax.training.checkpoint_manager import CheckpointManager
+
+_CHOOSES_TASKS = Trait.FREE_TO_CHANGE | Trait.CHANGES_NO_SCORE
+
+
+@dataclasses.dataclass(frozen=True)
+class ValidationConfig(EvalSampling):
+    """The flags of `Validation`."""
+
+    eval_data: str = flag(
+        "", "A task file, arithmetic_test or facts_test; with none, no evaluation.", _CHOOSES_TASKS
+    )
+    eval_every: int = flag(
+        0, "Updates between evaluations; 0 is first and last only.", _CHOOSES_TASKS, minimum=0
+    )
+    eval_tasks: int = flag(
+        0, "Use only the first tasks of --eval_data; 0 uses all.", _CHOOSES_TASKS, minimum=0
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class ValidationSet:
+    """What a run is evaluated on, and how."""
+
+    system: System
+    tasks: Sequence[Task]
+    rollout_config: RolloutConfig
+    deterministic: bool
+    identity: Mapping[str, str]
+    """All but the weights that a stored sample depends on."""
+    settings_digest: str
+    """Tells apart, in the log, evaluations of one step under different flags."""
+
+
+class Validation:
+    """Scores the run's present weights on its held-out tasks, with the shared evaluator.
+
+    Call it only between updates, when the cache is empty and so free for another sampler.
+    """
+
+    def __init__(
+        self,
+        config: ValidationConfig,
+        held_out: ValidationSet,
+        engine: TrainingEngine,
+        folder: RunFolder,
+        checkpoints: CheckpointManager,
+    ) -> None:
+        self._config = config
+        self._held_out = held_out
+        self._engine = engine
+        self._folder = folder
+        self._checkpoints = checkpoints
+        self._tasks_digest = digest([task_digest(held_out.system, t) for t in held_out.tasks], 4)
+
+    def run_if_due(self, step: int) -> None:
+        """Evaluates before the first update, and after every `--eval_every` updates."""
+        every = self._config.eval_every
+        if step == 0 or (every > 0 and step % every == 0):
+            self.run(step)
+
+    def run(self, step: int) -> None:
+        """Evaluates and logs a row, unless there are no tasks or the log has that row already."""
+        system, tasks = self._held_out.system, self._held_out.tasks
+        if not tasks or any(self._is_same(step, row) for row in self._folder.rows(EVAL_LOG)):
+            return
+        started = time.monotonic()
+        with contextlib.closing(self._open_folder(step)) as folder:
+            self._run_missing_samples(step, folder)
+            scores = score_file(system, tasks, 1, folder)
+        row = {
+            **self._label(step),
+            "tasks_digest": self._tasks_digest,
+            **scores.counts,
+            **scores.means,
+            **scores.lower_bounds,
+            "seconds": time.monotonic() - started,
+        }
+        self._folder.append(EVAL_LOG, row)
+        console.say(_evaluation_line(row))
+        for warning in scores.warnings:
+            console.warn(warning)
+
+    def _label(self, step: int) -> dict[str, Any]:
+        settings = self._held_out.settings_digest
+        return {"step": step, "data": self._config.eval_data, "settings": settings}
+
+    def _is_same(self, step: int, row: Mapping[str, Any]) -> bool:
+        """Returns whether a logged row is of this step, these settings and these tasks."""
+        # The first release's rows have no digest of their tasks.
+        same_tasks = row.get("tasks_digest", self._tasks_digest) == self._tasks_digest
+        return same_tasks and self._label(step).items() <= row.items()
+
+    def _open_folder(self, step: int) -> EvaluationFolder:
+        # A run that went back to an earlier checkpoint may reach this step with other weights.
+        weights = digest([self._folder.identity.to_json(), self._engine.checksums()], 8)
+        identity = {**self._held_out.identity, "the weights": weights}
+        path = self._folder.path / "evaluations" / "training" / f"step_{step}-{digest(identity, 4)}"
+        return EvaluationFolder(path, identity, f"step {step}", self._folder.lock)
+
+    def _run_missing_samples(self, step: int, folder: EvaluationFolder) -> None:
+        held_out, engine = self._held_out, self._engine
+        wanted = wanted_samples(held_out.system, {self._config.eval_data: held_out.tasks}, 1)
+        missing = missing_samples(wanted, folder)
+        if len(missing) < len(wanted):
+            console.say(f"{folder.path}: {len(missing):,} of {len(wanted):,} samples are left")
+        driver = Driver(engine.new_sampler(step), held_out.rollout_config, held_out.deterministic)
+        evaluator = Evaluator(held_out.system, missing, driver, engine.slots, folder)
+        with contextlib.closing(evaluator):
+            while not evaluator.done:
+                evaluator.step()
+                self._checkpoints.maybe_save()
+
+
+def _evaluation_line(row: Mapping[str, Any]) -> str:
+    skipped = f" ({row['skipped']} more skipped)" if row["skipped"] else ""
+    parts = [f"evaluation at step {row['step']}, {row['n']} tasks{skipped}"]
+    for name, value in row.items():
+        if name.startswith(("accuracy", "truncated")):
+            parts.append(f"{name} {value:.3f}")
+    return " | ".join(parts)
