@@ -30,7 +30,8 @@ import numpy as np
 
 from benchmarks.kernel_checks import KernelSizes, best_seconds, kernels
 from marsjax.agents.turns import Role
-from marsjax.commands.config import TrainConfig, training_flags
+from marsjax.commands.config import TrainConfig
+from marsjax.commands.parsing import training_flags
 from marsjax.engine.compilation import tune_compiler
 from marsjax.engine.kernel_checks import checked_spec
 from marsjax.engine.spec import EngineSpec
@@ -122,9 +123,9 @@ def plan_run(size: Size, flags: list[str]) -> tuple[TrainConfig, EngineSpec]:
         for limit in ("max_prompt_tokens", "max_tokens")
     ]
     ours = ["--flagfile=gpu", *limits, f"--row_lengths={2 * size.prompt}", *size.flags]
-    config = TrainConfig(**training_flags([*ours, *flags], TrainConfig).build())
+    config = TrainConfig(**training_flags([*ours, *flags]).build())
     never_ends = ModelSpec(parse_config(size.model), size.vocab, frozenset({-1}))
-    spec = EngineSpec.of(config, never_ends, jax.devices())
+    spec = EngineSpec.of(config.engine, never_ends, jax.devices())
     # One shape of each program, since each takes up to a minute to compile.
     shapes = spec.sampler.shapes
     shapes = dataclasses.replace(
@@ -193,15 +194,15 @@ def decode_with_a_full_cache(
         return rng.integers(size.vocab, size=count).tolist()
 
     sampler, prompts = Sampler(device, str, version=1), {}
-    for serial in range(groups * shapes.replicas):
-        prompts[serial, 0] = prompt = tuple(random_tokens(size.prompt))
+    for task_id in range(groups * shapes.replicas):
+        prompts[task_id, 0] = prompt = tuple(random_tokens(size.prompt))
         replies = [Reply(random_tokens(begun), [0] * begun, [0] * begun) for _ in range(GROUP_SIZE)]
-        request = Request((serial, 0), "solver", prompt, GROUP_SIZE, serial, begun + new_tokens)
+        request = Request((task_id, 0), "solver", prompt, GROUP_SIZE, task_id, begun + new_tokens)
         sampler.submit(request, replies)
-    finished = dict(sampler.step())  # the prefill and a first chunk, which compile
+    finished = sampler.collect(sampler.dispatch())  # the prefill and a first chunk, which compile
     before, started = sampler.counts.copy(), time.perf_counter()
     while not sampler.idle:
-        finished |= sampler.step()
+        finished |= sampler.collect(sampler.dispatch())
     seconds, counts = time.perf_counter() - started, sampler.counts - before
 
     reply = begun + (shapes.decode_steps + new_tokens) / 2
@@ -306,7 +307,7 @@ def main() -> int:
         passed = all(row["passed"] for row in figures["kernels"].values())
     if "run" in options.only:
         if not passed:  # go on with whichever kernels work
-            spec = checked_spec(spec, config)
+            spec = checked_spec(spec, config.engine)
         print(spec.describe(), flush=True)
         figures |= measure_run(size, config, spec)
         passed = passed and figures["passed"]

@@ -22,7 +22,8 @@ environment.prepare()
 
 import jax
 
-from marsjax.commands.train import Training, train_flags
+from marsjax.commands.parsing import training_flags
+from marsjax.commands.train import TrainingRun
 
 
 def resident_mib() -> float:
@@ -31,7 +32,7 @@ def resident_mib() -> float:
 
 
 def main() -> None:
-    training = Training(train_flags(sys.argv[1:]), jax.devices())
+    training = TrainingRun(training_flags(sys.argv[1:]), jax.devices())
     rows, append = training.folder.rows("metrics.jsonl"), training.folder.append
     compiled: dict[int, list[str]] = collections.defaultdict(list)
     memory, arrays = {}, {}

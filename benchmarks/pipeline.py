@@ -32,7 +32,8 @@ import jax
 import numpy as np
 
 from marsjax.agents.chat import Chat
-from marsjax.commands.train import Training, train_flags
+from marsjax.commands.parsing import training_flags
+from marsjax.commands.train import TrainingRun
 from marsjax.records import Reply, Request
 from marsjax.sampler.sampler import Sampler
 from marsjax.sampler.scheduler import Sequence as Decoding
@@ -78,11 +79,11 @@ class LongTailed(Sampler):
 
 def measure(flags: list[str]) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        run: Any = Training(train_flags([*flags, f"--run_dir={folder}"]), jax.devices()[:1])
-        device, chat = run.engine.sampling, run._stage.chat
+        run: Any = TrainingRun(training_flags([*flags, f"--run_dir={folder}"]), jax.devices()[:1])
+        device, chat = run.engine.worker.sampling, run._chat
         device.setup = dataclasses.replace(device.setup, end_tokens=frozenset({-1}))
         chat.__class__ = CoinChat
-        run.engine.sampler = lambda decode, version: LongTailed(device, decode, version)
+        run.engine.new_sampler = lambda version: LongTailed(device, chat.decode, version)
         run.run()
     rows = run.folder.rows("metrics.jsonl")
 

@@ -26,7 +26,7 @@ environment.prepare()
 
 from marsjax.agents.system import roles_of
 from marsjax.commands.config import TrainConfig
-from marsjax.commands.train import train_flags
+from marsjax.commands.parsing import training_flags
 from marsjax.hardware import CHIPS, H100, TPUS
 from marsjax.mesh import BATCH, parse_mesh
 from marsjax.models.config import ModelConfig, parse_config
@@ -104,11 +104,11 @@ def measure(
     draw: workloads.DrawLength = workloads.log_normal,
 ) -> dict[str, float]:
     """Returns the figures of one case in the steady state, under one kind of kernel."""
-    config = TrainConfig(**train_flags(case.flags).build())
+    config = TrainConfig(**training_flags(case.flags).build())
     model = MODELS[config.run.model]
-    mesh = parse_mesh(config.run.mesh, case.devices, model.axis_sizes)
+    mesh = parse_mesh(config.devices.mesh, case.devices, model.axis_sizes)
     replicas = math.prod(mesh[axis] for axis in BATCH)
-    shapes = plan_shapes(config.sampler, replicas, config.longest, case.cache_tokens)
+    shapes = plan_shapes(config.sampler, replicas, config.max_sequence_tokens, case.cache_tokens)
     costs = _costs(model, case, mesh, shares_reads)
     work, _ = simulation.steady_state(
         simulation.Simulation(shapes, costs, resolution),

@@ -1,30 +1,23 @@
 """Whether a trained research system's answers come from its readers' notes.
 
-    python benchmarks/shuffled_notes.py --flagfile=<run folder>/flags.txt
+    python benchmarks/shuffled_notes.py --run_dir=<run folder> --eval_tasks=128
 
 It evaluates the run's latest checkpoint twice: as it is, and with each question given the notes
 that were written for another. The other differs only in its last word, so that the notes are of
 the right kind and a guess from them does as well as chance. The last line is JSON.
 """
 
-import dataclasses
 import itertools
 import json
 import random
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from marsjax import environment
-
-environment.prepare()
-
-import jax
-
-from marsjax import Context, Task
-from marsjax.commands.train import Training, train_flags
+from marsjax import Context, Task, cli
 from marsjax.systems.research import Research
 
 QUESTIONS: dict[Context, str] = {}
@@ -44,18 +37,26 @@ class Swapping(Research):
         return notes
 
 
+def evaluate(arguments: list[str]) -> dict[str, Any]:
+    """Returns the step and the mean scores that `marsjax evaluate` gives for `Swapping`."""
+    with tempfile.TemporaryDirectory() as output:
+        if status := cli.main(
+            ["evaluate", *arguments, "--system=__main__:Swapping", f"--output={output}"]
+        ):
+            sys.exit(status)
+        scores = json.loads(Path(output, "scores.json").read_text())
+    [file] = scores["files"].values()
+    return {"step": scores["step"], "n": file["n"], **file["means"]}
+
+
 def main() -> None:
-    training = Training(train_flags(sys.argv[1:]), jax.devices())
-    step, trained = training.load_latest_weights(), training.config.system
-    system = Swapping(**{f.name: getattr(trained, f.name) for f in dataclasses.fields(trained)})
-    own = training.score(system, step)
+    own = evaluate(sys.argv[1:])
     for _, alike in itertools.groupby(sorted(WRITTEN), lambda question: question.split()[:-1]):
         order = list(alike)
         random.Random(0).shuffle(order)
         assert len(order) > 1, "this needs generated questions, such as facts_test"
         SWAPPED.update({question: WRITTEN[order[at - 1]] for at, question in enumerate(order)})
-    training.engine.refresh_sampler()
-    print(json.dumps({"step": step, "own": own, "shuffled": training.score(system, step)}))
+    print(json.dumps({"own": own, "shuffled": evaluate(sys.argv[1:])}))
 
 
 if __name__ == "__main__":

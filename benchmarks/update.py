@@ -31,7 +31,7 @@ from benchmarks.peers import MODEL, SETTINGS, SHAPES
 from benchmarks.trainers.work import PROMPTS, RATE, SAMPLES
 from marsjax import mesh as meshes
 from marsjax.commands.config import TrainConfig
-from marsjax.commands.train import train_flags
+from marsjax.commands.parsing import training_flags
 from marsjax.engine.spec import EngineSpec
 from marsjax.kernels.logprobs import choose_kernel, token_logprobs
 from marsjax.kernels.products import product
@@ -60,8 +60,8 @@ def rate() -> None:
     for shape, (prompt, reply) in SHAPES.items():
         flags = {"model": MODEL, "system": "single", **SETTINGS["marsjax"][shape]}
         flags |= {"solver_max_prompt_tokens": prompt, "solver_max_tokens": reply}
-        config = TrainConfig(**train_flags([f"--{k}={v}" for k, v in flags.items()]).build())
-        spec = EngineSpec.of(config, model, jax.devices()[:1])
+        config = TrainConfig(**training_flags([f"--{k}={v}" for k, v in flags.items()]).build())
+        spec = EngineSpec.of(config.engine, model, jax.devices()[:1])
         device = LearnerDevice(spec.learner, model.files.load(spec.learner.weights))
         learner = Learner(device, config.learner, spec.row_lengths)
         lengths = [Lengths(prompt, [reply] * SAMPLES)] * PROMPTS

@@ -12,13 +12,13 @@ from marsjax.agents.chat import Chat
 from marsjax.agents.turns import to_sample
 from marsjax.models.source import open_model
 from marsjax.models.tiny import tiny_model_folder
-from marsjax.rollout.scored_group import Finished
+from marsjax.rollout.scored_group import ScoredGroup
 from marsjax.rollout.scripted import (
     CHATML,
     ScriptedSampler,
     Truncated,
     byte_tokenizer,
-    play_through,
+    run_task,
 )
 from tests.support.scripted import user
 from tests.support.tokenizers import chat_for
@@ -41,7 +41,7 @@ def two_turns(first_reply, tokenizer=None, follow_up=None, opening=""):
         [second] = await ctx.generate(ROLE, [user("Q1"), first, follow_up or user("Q2")])
         return to_sample(second, 1.0, 1.0)
 
-    sample = play_through(main, sampler)[0]
+    sample = run_task(main, sampler)[0]
     return (
         sample,
         sampler.tokenizer.decode(sample.tokens),
@@ -202,8 +202,8 @@ def test_a_trajectory_of_many_turns_enters_its_baseline_once():
     async def main(ctx):
         return Group.score([await trajectory(ctx, 5), await trajectory(ctx, 1)], [1, 0])
 
-    samples = Finished.of(
-        play_through(main, sampler)[0], "?", sampler.stage.chat, trained=True
+    samples = ScoredGroup.of(
+        run_task(main, sampler)[0], "?", sampler.rollout_config.chat, trained=True
     ).samples
     assert [(len(s.sampled), s.advantage) for s in samples] == [(10, 1), (2, -1)]
 
@@ -214,14 +214,16 @@ def test_a_turn_cannot_be_continued_under_another_history():
         await ctx.generate(ROLE, [user("another"), turn, user("more")])
 
     with pytest.raises(ValueError, match="use its text"):
-        play_through(main, ScriptedSampler(lambda *_: "x"))
+        run_task(main, ScriptedSampler(lambda *_: "x"))
 
 
 def test_a_prompt_over_the_limit_is_counted_and_never_cut():
     sampler = ScriptedSampler(lambda *_: "x")
-    limited = Role("solver", max_prompt_tokens=len(sampler.stage.chat.encode([user("12")])))
-    assert play_through(lambda ctx: ctx.generate(limited, [user("12")]), sampler)[0][0].text == "x"
-    result, _, counts = play_through(lambda ctx: ctx.generate(limited, [user("123")]), sampler)
+    limited = Role(
+        "solver", max_prompt_tokens=len(sampler.rollout_config.chat.encode([user("12")]))
+    )
+    assert run_task(lambda ctx: ctx.generate(limited, [user("12")]), sampler)[0][0].text == "x"
+    result, _, counts = run_task(lambda ctx: ctx.generate(limited, [user("123")]), sampler)
     assert isinstance(result, PromptTooLong) and counts == {"prompts_too_long/solver": 1}
     assert len(sampler.requests) == 1
 

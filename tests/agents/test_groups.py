@@ -1,8 +1,8 @@
 import pytest
 
 from marsjax import Group, Role
-from marsjax.rollout.scored_group import Finished, role_metrics
-from marsjax.rollout.scripted import ScriptedSampler, Truncated, play_through
+from marsjax.rollout.scored_group import ScoredGroup, role_metrics
+from marsjax.rollout.scripted import ScriptedSampler, Truncated, run_task
 from tests.support.scripted import user
 
 SAMPLER = ScriptedSampler(
@@ -11,12 +11,12 @@ SAMPLER = ScriptedSampler(
 
 
 def turns(n, role="solver"):
-    return play_through(lambda ctx: ctx.generate(Role(role), [user("?")], n=n), SAMPLER)[0]
+    return run_task(lambda ctx: ctx.generate(Role(role), [user("?")], n=n), SAMPLER)[0]
 
 
 def finished(rewards):
-    return Finished.of(
-        Group.score(turns(len(rewards)), rewards), "?", SAMPLER.stage.chat, trained=True
+    return ScoredGroup.of(
+        Group.score(turns(len(rewards)), rewards), "?", SAMPLER.rollout_config.chat, trained=True
     )
 
 

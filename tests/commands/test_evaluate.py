@@ -9,12 +9,12 @@ import pytest
 
 import marsjax
 from marsjax import cli
-from marsjax.commands.evaluate import EvaluateConfig
-from marsjax.engine.hosts import Hosts
-from marsjax.engine.inference import PlayConfig, Policy, play_flags
+from marsjax.commands.config import EvaluateConfig, LoadConfig
+from marsjax.commands.load import open_engine
+from marsjax.commands.parsing import inference_flags
 from marsjax.flags.imports import own_code
 from marsjax.models.layer_buffers import split
-from marsjax.store.evaluation_folder import Transcripts
+from marsjax.store.evaluation_folder import EvaluationFolder
 from tests.support import tiny_research
 from tests.support.commands import ROOT, read_rows
 from tests.support.models import assert_trees_close
@@ -85,15 +85,15 @@ def test_scores_transcripts_and_the_filter_agree(evaluate, tmp_path, capsys):
 def test_an_interrupted_evaluation_goes_on_and_plays_nothing_twice(
     evaluate, tmp_path, monkeypatch, capsys
 ):
-    add = Transcripts.add
+    add = EvaluationFolder.add
 
-    def add_until_interrupted(self, row):
-        add(self, row)
-        if len(self.known) == 9:
+    def add_until_interrupted(self, *sample):
+        add(self, *sample)
+        if len(self.results) == 9:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(Transcripts, "add", add_until_interrupted)
+        patch.setattr(EvaluationFolder, "add", add_until_interrupted)
         assert evaluate("broken", "--samples=3") == 130
     assert evaluate("broken") == evaluate("whole") == evaluate("whole") == 0
     printed = capsys.readouterr().out
@@ -114,7 +114,7 @@ def test_any_model_with_a_training_flag_file_and_a_solver_behind_an_endpoint(tmp
     with serve(lambda request: next(answers, completion("3"))) as server:
         remote = f"--endpoint_url={server.url}", "--endpoint_model=m", "--samples=2"
         assert cli.main(["evaluate", *flags, *remote]) == 1
-        assert "1 samples failed" in capsys.readouterr().err
+        assert "1 of 2 samples met an outage" in capsys.readouterr().err
         assert cli.main(["evaluate", *flags, *remote]) == 0
     assert len(server.requests) == 5
     assert {row["scores"].get("answer/solver") for row in transcripts(tmp_path)} == {None, "3"}
@@ -139,17 +139,18 @@ def test_a_refusal_names_its_cause(evaluate, flag, cause, tmp_path, capsys):
 
 
 def test_the_checkpoints_own_weights_play_and_damaged_ones_do_not(unbroken, tmp_path):
-    def policy(run_dir):
-        config = PlayConfig(**play_flags([f"--run_dir={run_dir}"], PlayConfig).build())
-        (found := Policy(config, Hosts())).load_weights()
-        return found
+    def sampling_weights(run_dir):
+        config = LoadConfig(**inference_flags([f"--run_dir={run_dir}"], LoadConfig).build())
+        with open_engine(config) as engine:
+            engine.new_sampler()
+        return engine.worker.sampling._weights
 
-    assert_trees_close(policy(unbroken[0])._device._weights, split(unbroken[1].weights), 0)
+    assert_trees_close(sampling_weights(unbroken[0]), split(unbroken[1].weights), 0)
     run_dir = shutil.copytree(unbroken[0], tmp_path / "run")
     for path in run_dir.glob("checkpoints/4/state/*/d/*"):
         path.write_bytes(bytes(path.stat().st_size))
     with pytest.raises(marsjax.MarsjaxError, match="is damaged"):
-        policy(run_dir)
+        sampling_weights(run_dir)
 
 
 def test_ask_shows_each_turn_and_load_gives_the_same_answer(unbroken, capsys):
@@ -188,7 +189,7 @@ def test_a_graders_outage_is_tried_again_and_edited_code_is_not_mistaken_for_the
     source = f"import os\ndef grade(text, answers):\n    if os.path.exists({str(down)!r}):\n"
     (code := tmp_path / "mine.py").write_text(source + "        raise TimeoutError\n    return 1\n")
     flags = f"--grader={code}:grade", "--eval_tasks=1"
-    assert evaluate("out", *flags) == 1 and "samples failed" in capsys.readouterr().err
+    assert evaluate("out", *flags) == 1 and "met an outage" in capsys.readouterr().err
     down.unlink()
     assert evaluate("out", *flags) == 0 and "skipped" not in capsys.readouterr().out
     code.write_text(code.read_text().replace("return 1", "return 0"))
@@ -217,7 +218,7 @@ def test_a_verifier_that_never_ran_is_reported_and_earlier_files_keep_their_scor
 
 def test_a_run_passes_on_no_grader_that_it_did_not_choose(unbroken):
     own = f"--system={ROOT}/examples/coder.py:Coder"
-    flags = play_flags([f"--run_dir={unbroken[0]}", own], PlayConfig)
+    flags = inference_flags([f"--run_dir={unbroken[0]}", own], LoadConfig)
     assert flags.build()["system"].grader.__name__ == "all_passed"
     assert not {"grader", "reward"} & flags.as_text().keys()
 
@@ -236,7 +237,9 @@ def test_a_helper_beside_a_users_file_counts_as_its_code(tmp_path):
     (code := tmp_path / "mine.py").write_text(
         "from wording_of_mine import RIGHT\ngrade = lambda *_: RIGHT"
     )
-    system = play_flags(["--model=tiny", f"--grader={code}:grade"], PlayConfig).build()["system"]
+    system = inference_flags(["--model=tiny", f"--grader={code}:grade"], LoadConfig).build()[
+        "system"
+    ]
     assert own_code(system) == sorted([helper.read_text(), code.read_text()])
     assert system.final_answer("Adding them gives \\boxed{12}.") == "12"
 
@@ -244,5 +247,5 @@ def test_a_helper_beside_a_users_file_counts_as_its_code(tmp_path):
 def test_only_evaluate_needs_a_runs_judge(tmp_path):
     (tmp_path / "run.json").write_text('{"format_version": 1}')
     (tmp_path / "flags.txt").write_text("--system=research\n--judge_url=u\n--judge_model=m\n")
-    for config, url in ((PlayConfig, ""), (EvaluateConfig, "u")):
-        assert play_flags([f"--run_dir={tmp_path}"], config).as_text()["judge_url"] == url
+    for config, url in ((LoadConfig, ""), (EvaluateConfig, "u")):
+        assert inference_flags([f"--run_dir={tmp_path}"], config).as_text()["judge_url"] == url

@@ -59,7 +59,7 @@ def test_each_family_gives_the_same_logits_in_transformers(family, rank, tmp_pat
     mesh = "--mesh=fsdp=2,expert=2,tensor=2" if "moe" in family else "--mesh=fsdp=4,tensor=2"
     run = training(tmp_path / "run", f"--model={source}", mesh, f"--lora_rank={rank}", devices=8)
     # One optimiser step on a random gradient, which spares compiling a whole run for each family.
-    learning, rng = run.engine.learning, np.random.default_rng(0)
+    learning, rng = run.engine.worker.learning, np.random.default_rng(0)
     learning.gradient = jax.tree.map(
         lambda w: jax.device_put(rng.standard_normal(w.shape, "f"), w.sharding),
         learning.state.weights,

@@ -13,10 +13,10 @@ from marsjax.data.order import TaskOrder
 def test_every_epoch_is_a_fresh_shuffle_that_any_place_resumes():
     tasks = [Task(str(n), ("0",)) for n in range(10)]
     order = TaskOrder(tasks, seed=3)
-    unbroken = [order.task_at(serial) for serial in range(20)]
+    unbroken = [order.task_at(task_id) for task_id in range(20)]
     assert set(unbroken[:10]) == set(unbroken[10:]) == set(tasks) and unbroken[:10] != unbroken[10:]
-    for serial in (9, 10, 11):
-        assert TaskOrder(tasks, seed=3).task_at(serial) == unbroken[serial]
+    for task_id in (9, 10, 11):
+        assert TaskOrder(tasks, seed=3).task_at(task_id) == unbroken[task_id]
 
 
 def test_one_source_keeps_the_order_and_the_digest_that_checkpoints_hold():
@@ -35,14 +35,14 @@ def test_a_mix_keeps_its_shares_and_each_sources_epochs_from_any_place(seed):
     tasks = [Task(str(n), (str(s),)) for s, (size, _) in enumerate(parts) for n in range(size)]
     order, total = TaskOrder(tasks, seed, parts), sum(weight for _, weight in parts)
     met, unbroken = collections.defaultdict(list), []
-    for serial in range(400):
-        unbroken.append(task := order.task_at(serial))
+    for task_id in range(400):
+        unbroken.append(task := order.task_at(task_id))
         met[int(task.answers[0])].append(task)
         for source, (_, weight) in enumerate(parts):
-            assert abs(len(met[source]) - (serial + 1) * weight / total) <= len(parts) / 2
+            assert abs(len(met[source]) - (task_id + 1) * weight / total) <= len(parts) / 2
     for source, (size, _) in enumerate(parts):
         epochs = [met[source][at : at + size] for at in range(0, len(met[source]), size)]
         assert all(len(set(epoch)) == len(epoch) for epoch in epochs)
     order.task_at(10**9)
-    for serial in rng.sample(range(400), 20):
-        assert order.task_at(serial) == unbroken[serial]
+    for task_id in rng.sample(range(400), 20):
+        assert order.task_at(task_id) == unbroken[task_id]

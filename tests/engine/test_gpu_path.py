@@ -13,8 +13,9 @@ from jax.experimental import multihost_utils
 from jaxlib import xla_client
 
 from marsjax import MarsjaxError, environment
-from marsjax.commands.train import Training, train_flags
-from marsjax.engine import cluster
+from marsjax.commands.parsing import training_flags
+from marsjax.commands.train import TrainingRun
+from marsjax.engine import node_gpus
 from marsjax.engine.kernel_checks import checked_spec
 from marsjax.kernels import checks
 from marsjax.learner import programs
@@ -71,7 +72,7 @@ def test_the_gpu_recipe_trains_through_the_interpreted_kernels(
         *("--slots=8", "--groups_per_update=1", "--max_open_tasks=1", "--segment_tokens=3"),
         *("--row_lengths=256", "--prefill_tokens=63", "--decode_steps=3", "--rounds=1"),
     ]
-    Training(train_flags(flags), jax.devices()[:1]).run()
+    TrainingRun(training_flags(flags), jax.devices()[:1]).run()
     rows = read_rows(tmp_path / "run/metrics.jsonl")
     assert len(rows) == 2 and all(row["grad_norm"] > 0 for row in rows)
     assert rows[0]["logprob_gap"] < 1e-2 and "RACE" not in capfd.readouterr().out
@@ -91,7 +92,7 @@ def with_hopper_chosen(flags):
         return dataclasses.replace(setup, attention=attention, experts_backend="hopper")
 
     parts = {name: on_hopper(getattr(spec, name)) for name in ("learner", "sampler")}
-    return dataclasses.replace(spec, **parts), config
+    return dataclasses.replace(spec, **parts), config.engine
 
 
 def backends_of(spec):
@@ -118,7 +119,7 @@ def test_a_named_kernel_never_falls_back(small_model):
     spec, config = with_hopper_chosen([small_model])
     named = dataclasses.replace(
         config,
-        run=dataclasses.replace(config.run, experts_backend="hopper"),
+        devices=dataclasses.replace(config.devices, experts_backend="hopper"),
         sampler=dataclasses.replace(config.sampler, paged_backend="hopper"),
         learner=dataclasses.replace(config.learner, attention_backend="hopper"),
     )
@@ -208,6 +209,6 @@ def test_a_clusters_cards_are_used_or_named(variables, cards, idle, monkeypatch,
     settings = {}
     monkeypatch.setattr(os, "environ", variables | {"CUDA_VISIBLE_DEVICES": "0,1,2,3"})
     monkeypatch.setattr(jax.config, "update", settings.__setitem__)
-    cluster.claim_cards()
+    node_gpus.use_node_gpus()
     assert settings.get("jax_cuda_visible_devices") == cards
     assert (f"so {idle} stay idle" in capsys.readouterr().err) == (idle > 0)

@@ -10,7 +10,8 @@ import jax
 import pytest
 
 from marsjax import MarsjaxError
-from marsjax.commands.train import Training, train_flags
+from marsjax.commands.parsing import training_flags
+from marsjax.commands.train import TrainingRun
 from marsjax.engine.hosts import HostConfig, join
 from tests.support import tiny_research
 from tests.support.commands import read_rows
@@ -54,7 +55,7 @@ def test_two_processes_match_one(system, tmp_path, monkeypatch):
     monkeypatch.setattr("marsjax.systems.research.prompts.read_move", tiny_research.read_move)
     flags = [*SYSTEMS[system], STEADY]
     with two_hosts(tmp_path, flags) as processes:
-        one = Training(train_flags([*flags, f"--run_dir={tmp_path}/one"]), jax.devices()[:4])
+        one = TrainingRun(training_flags([*flags, f"--run_dir={tmp_path}/one"]), jax.devices()[:4])
         one.run()
         assert [p.wait(300) for p in processes] == [0, 0], log(tmp_path, 0) + log(tmp_path, 1)
     assert "step 2/2" in log(tmp_path, 0) and "step" not in log(tmp_path, 1)
@@ -71,9 +72,9 @@ def test_two_processes_match_one(system, tmp_path, monkeypatch):
 
     # The two hosts' checkpoint, opened on one device.
     alone = [*flags, f"--run_dir={tmp_path}/run", "--mesh=auto"]
-    restored = Training(train_flags(alone), jax.devices()[:1])
+    restored = TrainingRun(training_flags(alone), jax.devices()[:1])
     assert restored.load_latest_weights() == 2
-    states = (jax.device_get(run.engine.learning.state) for run in (restored, one))
+    states = (jax.device_get(run.engine.worker.learning.state) for run in (restored, one))
     assert_trees_close(*states, 1e-3)
     restored.close()
 

@@ -1,68 +1,85 @@
-import random
+"""The evaluator on a scripted sampler: what is scored, what is left out, and what is run again."""
+
+import dataclasses
+import datetime
 
 import pytest
 
-from marsjax import grade_exact
-from marsjax.evaluation.scores import interval, passes, summary, vote
+from marsjax import Outage, Task
 from marsjax.systems.single import Single
+from tests.support.scripted import evaluate_scripted, first_word
+
+TWO_OF_EIGHT = [Task(f"#{said}#{n}", ("4",)) for n, said in enumerate("44555555")]
 
 
-def test_wilsons_interval_as_published():
-    # Newcombe 1998, table I: 81 of 263, and 0 of 20.
-    found = interval([1] * 81 + [0] * 182, 263)
-    assert (found["low"], found["high"]) == pytest.approx((0.2553, 0.3662), abs=1e-4)
-    assert interval([0] * 20, 160)["high"] == pytest.approx(0.1611, abs=1e-4)
+def repeat(role, prompt, index):
+    return prompt.split("#")[1]
 
 
-def test_samples_that_always_agree_are_worth_one_trial():
-    assert interval([1, 0] * 10, 160) == interval([1, 0] * 10, 20)
-    assert interval([0.4, 0.6] * 10, 160)["low"] > interval([1, 0] * 10, 160)["low"] + 0.1
+def times_out_when_wrong(text, answers):
+    if text not in answers:
+        raise TimeoutError("too hard")
+    return 1
 
 
-def test_intervals_cover_the_truth_about_95_times_in_100():
-    rng, covered = random.Random(0), 0
-    for _ in range(1000):
-        chances = [rng.betavariate(0.3, 0.7) for _ in range(30)]
-        found = interval([sum(rng.random() < p for _ in range(8)) / 8 for p in chances], 240)
-        covered += found["low"] <= 0.3 <= found["high"]
-    assert 925 <= covered <= 975
+def none_when_wrong(text, answers):
+    return 1 if text in answers else None
 
 
 @pytest.mark.parametrize(
-    ("ballots", "voters", "expected"),
-    [
-        ([0, 0, 1], 3, 1),
-        ([0, 1, 1], 3, 0),
-        ([0, 0, 1, 1], 4, 0.5),
-        ([0, -1, -1], 3, 1),
-        ([-1, -1], 2, 0),
-        ([0, 1, 2, 3], 1, 0.25),
-        ([0, 0, 1, 2], 3, 2 / 3),
-    ],
+    ("grader", "cause"), [(times_out_when_wrong, "too hard"), (none_when_wrong, "returned None")]
 )
-def test_votes_worked_by_hand(ballots, voters, expected):
-    assert vote(ballots, [ballot == 0 for ballot in ballots], voters) == pytest.approx(expected)
+def test_a_grader_that_fails_on_wrong_answers_raises_no_score_unseen(grader, cause, tmp_path):
+    scores, _ = evaluate_scripted(Single(grader=grader), TWO_OF_EIGHT, repeat, tmp_path)
+    assert scores.counts == {"n": 2, "skipped": 6, "outages": 6} and scores.means["accuracy"] == 1
+    assert scores.lower_bounds == {
+        "accuracy_lower_bound": 0.25,
+        "accuracy_lower_bound/solver": 0.25,
+    }
+    [warning] = scores.warnings
+    assert warning.startswith("6 of 8 samples met an outage") and cause in warning
+
+    mended, requests = evaluate_scripted(Single(grader=first_word), TWO_OF_EIGHT, repeat, tmp_path)
+    assert requests == 6 and mended.means["accuracy"] == 0.25
+    assert (mended.outages, mended.lower_bounds, mended.warnings) == (0, {}, [])
 
 
-def sample(answer, right, whole_right=True):
-    scores = {"accuracy/solver": float(right), "answer/solver": answer, "length/solver": 10.0}
-    return {"scores": scores | {"accuracy": float(whole_right)}, "tokens": {"solver": 15, "v": 15}}
+@dataclasses.dataclass(frozen=True)
+class Evasive(Single):
+    way: str = ""
+
+    async def evaluate(self, ctx, task):
+        if await self.answer(ctx, task.question) in task.answers:
+            return {"accuracy": 1, "tries": 1}
+        if self.way == "raise":
+            raise Outage("down")
+        return {"none": {"accuracy": None, "tries": 1}, "empty": {}}[self.way]
 
 
-def test_equal_answers_vote_together_and_the_solver_gets_the_systems_tokens():
-    halves = [sample(text, True) for text in (r"\boxed{\frac12}", "It is 0.5.", r"\boxed{2/4}")]
-    tasks = [[*halves, *[sample("7", False)] * 2], [sample("", False, False)] * 5]
-    system, solver = summary(Single(), tasks)["answerers"].values()
-    assert [solver[name]["mean"] for name in ("avg", "pass", "majority")] == [0.3, 0.5, 0.5]
-    assert (system["tokens"], solver["tokens"], solver["equal_cost"]["voters"]) == (30, 10, 3)
-    assert solver["equal_cost"]["mean"] == pytest.approx(0.7 / 2, abs=0.04)
-    assert "majority" not in system and list(map(passes, tasks)) == [5, 0]
-    few = summary(Single(), [task[:2] for task in tasks])
-    assert few["answerers"]["solver"]["equal_cost"] == {"voters": 3}
+@pytest.mark.parametrize(("way", "outages"), [("raise", 6), ("none", 0), ("empty", 0)])
+def test_a_system_that_leaves_wrong_answers_unscored_is_warned_of(way, outages, tmp_path):
+    scores, _ = evaluate_scripted(Evasive(way=way), TWO_OF_EIGHT, repeat, tmp_path)
+    assert (scores.outages, scores.lower_bounds) == (outages, {"accuracy_lower_bound": 0.25})
+    [warning] = scores.warnings
+    assert warning.startswith("6 of 8 samples")
 
 
-def test_short_answers_vote_by_their_graders_rule():
-    task = [sample("The Nile", True), sample("nile.", True), sample("Amazon", False)]
-    assert (
-        summary(Single(grader=grade_exact), [task])["answerers"]["solver"]["majority"]["mean"] == 1
-    )
+@dataclasses.dataclass(frozen=True)
+class ScoresFromColumn(Single):
+    async def evaluate(self, ctx, task):
+        return {"accuracy": await self.answer(ctx, task.question) == task.columns["expected"]}
+
+
+def test_a_changed_column_is_scored_again_and_an_unchanged_one_is_not(tmp_path):
+    def accuracy_and_requests(system, expected):
+        columns = {"expected": expected, "added": datetime.date(2020, 1, 1)}
+        tasks = [Task("#4#", ("4",), columns), Task("#4#", ("4",), columns | {"expected": "4"})]
+        scores, requests = evaluate_scripted(system, tasks, repeat, tmp_path)
+        return scores.means["accuracy"], requests
+
+    assert accuracy_and_requests(ScoresFromColumn(), "4") == (1, 1)
+    assert accuracy_and_requests(ScoresFromColumn(), "5") == (0.5, 1)
+    assert accuracy_and_requests(ScoresFromColumn(), "5") == (0.5, 0)
+    # A built-in system reads no column, so its stored samples outlast a change to one.
+    assert accuracy_and_requests(Single(), "4") == (1, 1)
+    assert accuracy_and_requests(Single(), "5") == (1, 0)

@@ -1,16 +1,11 @@
-import dataclasses
 import re
-import typing
 
 import pytest
 
 from marsjax import MarsjaxError, cli, grade_math
-from marsjax.commands.ask import AskConfig
 from marsjax.commands.config import TrainConfig
-from marsjax.commands.evaluate import EvaluateConfig
-from marsjax.commands.plan import PlanConfig
-from marsjax.commands.train import train_flags
-from marsjax.flags import flagfiles, imports
+from marsjax.commands.parsing import training_flags
+from marsjax.flags import flagfiles
 from marsjax.store.saved_run import SavedRun
 from tests.support.commands import ROOT
 
@@ -61,7 +56,7 @@ def built(flags):
 
 
 def config(*arguments):
-    return built(train_flags(["--flagfile=smoke", *arguments]))
+    return built(training_flags(["--flagfile=smoke", *arguments]))
 
 
 @pytest.fixture
@@ -72,8 +67,8 @@ def custom(tmp_path):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.flags")), ids=lambda p: p.stem)
 def test_shipped_configs_parse_by_path_and_by_name(path):
-    assert built(train_flags([f"--flagfile={path}"])) == built(
-        train_flags(["--flagfile", path.stem])
+    assert built(training_flags([f"--flagfile={path}"])) == built(
+        training_flags(["--flagfile", path.stem])
     )
     assert path.read_text().startswith(f"# python launch/train.py --flagfile=configs/{path.name}")
 
@@ -86,38 +81,37 @@ def test_later_flags_win_and_roles_have_their_own():
 
 
 def test_the_resolved_flags_give_the_same_run(tmp_path):
-    flags = train_flags(
+    flags = training_flags(
         ["--flagfile=smoke", '--solver_stop=["\\n\\n", ", "]', "--train_roles=solver"]
     )
     text = "".join(f"--{name}={value}\r\n" for name, value in flags.as_text().items())
     (path := tmp_path / "flags.txt").write_text(text, encoding="utf-16")
-    assert built(train_flags([f"--flagfile={path}"])) == built(flags)
+    assert built(training_flags([f"--flagfile={path}"])) == built(flags)
     assert built(flags).system.solver.stop == ("\n\n", ", ")
     assert "grader" not in flags.as_text() and "marsjax:grade_math" in flags.help()
 
 
 @pytest.mark.parametrize("rhyme", ["a\n--seed=3\n# b", " a ", "a\u2028b", '"a"', "\udc80", ""])
 def test_any_text_comes_back_from_a_flag_file(custom, rhyme, tmp_path):
-    flags = train_flags([*custom[0], f"--system={custom[1]}:Poet", f"--rhyme={rhyme}"])
+    flags = training_flags([*custom[0], f"--system={custom[1]}:Poet", f"--rhyme={rhyme}"])
     (tmp_path / "flags.txt").write_text(flagfiles.text_of(flags.as_text()))
     (tmp_path / "run.json").write_text('{"format_version": 1}')
-    for arguments in ([f"--flagfile={tmp_path}/flags.txt"], SavedRun(str(tmp_path)).arguments):
-        assert built(train_flags(arguments)) == built(flags)
+    assert built(training_flags([f"--flagfile={tmp_path}/flags.txt"])) == built(flags)
+    assert SavedRun(str(tmp_path)).flags == flags.as_text()
 
 
-def test_every_flag_that_only_another_command_has_is_kept_from_systems():
-    def names(config):
-        parts = typing.get_type_hints(config).values()
-        return {field.name for part in parts for field in dataclasses.fields(part)}
-
-    others = names(EvaluateConfig) | names(AskConfig) | names(PlanConfig)
-    assert others - names(TrainConfig) == imports._FLAGS_OF_OTHER_COMMANDS
+@pytest.mark.parametrize("name", ["step", "output", "question", "endpoint_url", "topology"])
+def test_a_flag_that_only_another_command_has_is_kept_from_systems(custom, name):
+    basics, path = custom
+    path.write_text(CUSTOM.replace("    samples: int", f"    {name}: int"))
+    with pytest.raises(MarsjaxError, match=f"'{name}' is already a flag of another command"):
+        training_flags([*basics, f"--system={path}:Sampled"])
 
 
 def test_a_users_system_brings_its_own_flags(custom):
     basics, path = custom
     chosen = f"--system={path}:Poet", "--verses=5", "--poet_top_p=0.9", f"--grader={path}:always"
-    system = built(train_flags([*basics, *chosen])).system
+    system = built(training_flags([*basics, *chosen])).system
     assert (system.verses, system.rhyme, system.grader("", ())) == (5, None, 1)
     assert (system.poet.temperature, system.poet.top_p) == (0.5, 0.9)
 
@@ -139,23 +133,23 @@ def test_a_users_system_brings_its_own_flags(custom):
 def test_a_faulty_system_is_refused(custom, name, cause):
     basics, path = custom
     with pytest.raises(MarsjaxError, match=cause):
-        train_flags([*basics, f"--system={path}:{name}"])
+        training_flags([*basics, f"--system={path}:{name}"])
 
 
 def test_faulty_flag_files(tmp_path):
     (path := tmp_path / "mine.flags").write_text("--flagfile=mine.flags")
     with pytest.raises(MarsjaxError, match="includes itself"):
-        train_flags([f"--flagfile={path}"])
+        training_flags([f"--flagfile={path}"])
     path.write_text("# note\nsteps=3")
     with pytest.raises(MarsjaxError, match="line 2: expected --name=value"):
-        train_flags([f"--flagfile={path}"])
+        training_flags([f"--flagfile={path}"])
     path.write_bytes(b"--steps=3\n--run_dir=caf\xe9")
     with pytest.raises(MarsjaxError, match="line 2: not UTF-8"):
-        train_flags([f"--flagfile={path}"])
+        training_flags([f"--flagfile={path}"])
     for depth in range(100):
         (tmp_path / str(depth)).write_text(f"--flagfile={depth + 1}")
     with pytest.raises(MarsjaxError, match="over 64 deep"):
-        train_flags([f"--flagfile={tmp_path}/0"])
+        training_flags([f"--flagfile={tmp_path}/0"])
 
 
 def test_a_flag_file_as_people_type_it(tmp_path):
@@ -165,9 +159,9 @@ def test_a_flag_file_as_people_type_it(tmp_path):
 
 def test_a_system_brings_its_methods_defaults_and_a_flag_overrides_them():
     basics = "--model=tiny", "--train_data=arithmetic"
-    assert built(train_flags(basics)).objective.mask_mastered
-    assert not built(train_flags([*basics, "--nomask_mastered"])).objective.mask_mastered
-    research = built(train_flags([*basics, "--system=research"]))
+    assert built(training_flags(basics)).objective.mask_mastered
+    assert not built(training_flags([*basics, "--nomask_mastered"])).objective.mask_mastered
+    research = built(training_flags([*basics, "--system=research"]))
     assert research.learner.loss_mean == "role" and not research.objective.mask_mastered
 
 
@@ -178,7 +172,7 @@ def test_the_manual_names_every_flag(system, page):
         for name in ("flags.md", "accelerators.md", "data.md", "report.md", page)
     )
     for name in re.findall(
-        r"^  --(?:\[no\])?(\w+):", train_flags([f"--system={system}"]).help(), re.M
+        r"^  --(?:\[no\])?(\w+):", training_flags([f"--system={system}"]).help(), re.M
     ):
         assert (
             f"`--{re.sub('^(solver|verifier|corrector|system[12])_', '<role>_', name)}`" in manual

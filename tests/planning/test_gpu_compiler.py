@@ -85,9 +85,7 @@ def test_every_program_keeps_its_shardings_and_its_memory(count, recipe):
     for name, program in traced.items():
         program = compiled(program)
         modules[name] = hlo.Module(program.as_text())
-        kept = jax.tree.leaves(
-            spec.sampler.weights if name == "refresh" else donated.get(name)
-        )
+        kept = jax.tree.leaves(spec.sampler.weights if name == "refresh" else donated.get(name))
         outputs = zip(
             *map(jax.tree.leaves, (program.output_shardings, program.out_info)), strict=True
         )

@@ -19,7 +19,7 @@ from tests.support.commands import needs_tpu_compiler, run_script
 from tests.support.recipes import plan_of
 
 
-def blueprint_of(flags, devices):
+def spec_of(flags, devices):
     return plan_of(flags, jax.devices()[:devices])[1]
 
 
@@ -77,7 +77,7 @@ def test_the_30b_recipe_is_refused_on_four_small_chips(recipe):
 )
 def test_every_program_lowers_for_cuda(name, devices, recipe, monkeypatch):
     monkeypatch.setattr("marsjax.mesh.platform", lambda mesh: "gpu")
-    spec = blueprint_of([*recipe(name), "--kl_weight=0.1"], devices)
+    spec = spec_of([*recipe(name), "--kl_weight=0.1"], devices)
     assert spec.learner.dtype == "bfloat16"
     programs = trace_programs(spec, mini_batches=2)
     assert len(programs) == 7
@@ -100,7 +100,7 @@ def as_if_on_v6e(monkeypatch):
 @pytest.mark.parametrize("name", ["marsrl_30b", "mars_8b", "mars_8b_lora", "quickstart"])
 def test_every_program_lowers_for_tpu(name, recipe, as_if_on_v6e):
     """As far as JAX goes without the TPU compiler: each kernel becomes a Mosaic module."""
-    spec = blueprint_of([*recipe(name, num_hidden_layers=2), "--kl_weight=0.1"], 8)
+    spec = spec_of([*recipe(name, num_hidden_layers=2), "--kl_weight=0.1"], 8)
     kernels = {}
     for label, program in trace_programs(spec, mini_batches=2).items():
         text = program.lower(lowering_platforms=("tpu",)).as_text()
@@ -110,13 +110,13 @@ def test_every_program_lowers_for_tpu(name, recipe, as_if_on_v6e):
 
 
 def test_an_8_bit_cache_lowers_for_tpu(recipe, as_if_on_v6e):
-    spec = blueprint_of([*recipe("gpu", num_hidden_layers=1), "--kv_cache_dtype=float8"], 1)
+    spec = spec_of([*recipe("gpu", num_hidden_layers=1), "--kv_cache_dtype=float8"], 1)
     decode = trace_programs(spec, 1)["decode"].lower(lowering_platforms=("tpu",)).as_text()
     assert "ragged_paged_attention" in decode and "f8E4M3FN" in decode
 
 
 def test_each_of_splashs_kernels_has_an_axis_for_a_chips_two_cores(recipe, as_if_on_v6e):
-    spec = blueprint_of(recipe("marsrl_4b", num_hidden_layers=1), 4)
+    spec = spec_of(recipe("marsrl_4b", num_hidden_layers=1), 4)
     text = trace_programs(spec, 1)["gradient"].lower(lowering_platforms=("tpu",)).as_text()
     calls = [line for line in text.splitlines() if "splash_mha" in line and "custom_call" in line]
     bodies = [base64.b64decode(re.search(r"body\\22: ?\\22([^\\]+)", call)[1]) for call in calls]
@@ -125,9 +125,9 @@ def test_each_of_splashs_kernels_has_an_axis_for_a_chips_two_cores(recipe, as_if
 
 def test_an_8_bit_cache_doubles_the_room_and_turns_importance_weights_on(recipe, monkeypatch):
     monkeypatch.setattr("marsjax.mesh.platform", lambda mesh: "gpu")
-    monkeypatch.setattr("marsjax.engine.memory.device_memory", lambda devices: 70e9)
+    monkeypatch.setattr("marsjax.engine.spec.device_memory", lambda devices: 70e9)
     wide, narrow, unweighted = (
-        blueprint_of([*recipe("gpu"), *flags.split()], 1)
+        spec_of([*recipe("gpu"), *flags.split()], 1)
         for flags in ("", "--kv_cache_dtype=float8", "--importance_cap=0 --kv_cache_dtype=float8")
     )
     assert narrow.sampler.shapes.pages == pytest.approx(2 * wide.sampler.shapes.pages, abs=2)
@@ -156,7 +156,7 @@ def test_an_unknown_topology_is_refused(name):
 
 
 def test_estimates_worked_by_hand():
-    spec = blueprint_of(["--flagfile=smoke"], 1)
+    spec = spec_of(["--flagfile=smoke"], 1)
     work = estimates.learner_work(spec, [estimates.Lengths(10, [4, 6])])
     # Two layers of four heads of size 8; two blocks of 128; forward, again, and 2.5 backward.
     assert work.useful_attention == 3 * 256 * (50 + 4 * 12 + 6 * 13)
@@ -165,8 +165,8 @@ def test_estimates_worked_by_hand():
 
 def test_the_cache_takes_the_memory_that_is_left(recipe, monkeypatch):
     def cache_bytes(memory):
-        monkeypatch.setattr("marsjax.engine.memory.device_memory", lambda devices: memory)
-        spec = blueprint_of(recipe("gpu"), 1)
+        monkeypatch.setattr("marsjax.engine.spec.device_memory", lambda devices: memory)
+        spec = spec_of(recipe("gpu"), 1)
         shapes, held = spec.sampler.shapes, spec.memory
         used = shapes.pages * shapes.page_size * held.cache_token
         assert 0.9 * memory < used + held.state + held.sampler_weights < memory
@@ -179,11 +179,11 @@ def test_the_cache_takes_the_memory_that_is_left(recipe, monkeypatch):
 
 def test_the_lora_recipes_memory_on_an_80_gb_card(recipe, monkeypatch):
     monkeypatch.setattr("marsjax.mesh.platform", lambda mesh: "gpu")
-    monkeypatch.setattr("marsjax.engine.memory.device_memory", lambda devices: 0.92 * 79 * 2**30)
-    spec = blueprint_of(recipe("mars_8b_lora"), 1)
+    monkeypatch.setattr("marsjax.engine.spec.device_memory", lambda devices: 0.92 * 79 * 2**30)
+    spec = spec_of(recipe("mars_8b_lora"), 1)
     held, shapes = spec.memory, spec.sampler.shapes
     gib = [round(size / 2**30, 1) for size in (held.frozen, held.state, held.gradient)]
     assert gib == [15.3, 1.0, 0.3] and held.cache_token == 144 * 2**10
     assert shapes.pages // shapes.pages_per_sequence == 12
     with pytest.raises(MarsjaxError, match="--lora_rank"):
-        blueprint_of([*recipe("mars_8b_lora"), "--lora_rank=0"], 1)
+        spec_of([*recipe("mars_8b_lora"), "--lora_rank=0"], 1)

@@ -8,14 +8,14 @@ import pytest
 
 from benchmarks import replicas
 from marsjax.commands.config import TrainConfig
-from marsjax.commands.train import train_flags
+from marsjax.commands.parsing import training_flags
 from marsjax.engine.spec import EngineSpec
 from marsjax.hardware import Chip
 from marsjax.models.source import open_model_spec
 from marsjax.planning import estimates, workloads
 from marsjax.planning.simulation import Costs, Simulation, simulate_evaluation, simulate_updates
 from marsjax.planning.workloads import Call, InventedTask
-from marsjax.rollout.pipeline import PipelineConfig
+from marsjax.rollout.config import PipelineConfig
 from marsjax.sampler.config import SamplerConfig, plan_shapes
 
 COSTS = Costs(
@@ -34,7 +34,7 @@ def task_of(prompt, *replies):
 
 
 def config_of(*flags):
-    return TrainConfig(**train_flags(flags).build())
+    return TrainConfig(**training_flags(flags).build())
 
 
 @pytest.mark.parametrize(("shares_reads", "reads"), [(True, 5 + 1 + 6 + 7), (False, 5 + 5 + 6 + 7)])
@@ -92,7 +92,7 @@ def test_so_does_the_busiest_of_the_largest_recipes_32():
 @pytest.mark.parametrize("devices", [1, 2])
 def test_the_floors_count_prefilling_again_and_waiting_where_there_is_any(devices):
     config = config_of("--flagfile=smoke", "--segment_tokens=1", "--max_open_tasks=8")
-    spec = EngineSpec.of(config, open_model_spec(config.run.model), jax.devices()[:devices])
+    spec = EngineSpec.of(config.engine, open_model_spec(config.run.model), jax.devices()[:devices])
 
     def update(**changes):
         pipeline = dataclasses.replace(config.pipeline, **changes)

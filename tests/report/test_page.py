@@ -10,8 +10,9 @@ from etils import epath
 
 from marsjax import Group, Role, cli
 from marsjax.report.page import Page, ReportConfig
-from marsjax.rollout.scored_group import Finished
-from marsjax.rollout.scripted import ScriptedSampler, play_through
+from marsjax.rollout.scored_group import ScoredGroup
+from marsjax.rollout.scripted import ScriptedSampler, run_task
+from marsjax.store.rollout_log import group_row
 from marsjax.systems.research import Research
 from marsjax.systems.svc import SolverVerifierCorrector
 from tests.conftest import unavailable
@@ -51,19 +52,22 @@ def visit(browser):
     assert not faults
 
 
-def records(system, script, serial, question=TASK.question):
+def records(system, script, task_id, question=TASK.question):
     sampler = ScriptedSampler(script)
-    _, groups, _ = play_through(lambda ctx: system.rollout(ctx, TASK), sampler, serial)
-    return [Finished.of(group, question, sampler.stage.chat, True).record for group in groups]
+    _, groups, _ = run_task(lambda ctx: system.rollout(ctx, TASK), sampler, task_id)
+    return [
+        group_row(ScoredGroup.of(group, question, sampler.rollout_config.chat, True))
+        for group in groups
+    ]
 
 
-def svc_tree(serial, text="", question=TASK.question):
+def svc_tree(task_id, text="", question=TASK.question):
     def script(role, prompt, member):
         verdict = f"{text}\nVerdict: {['Correct', 'Incorrect'][member]}"
         return verdict if role == "verifier" else f"{'45'[member]} {text}"
 
     system = SolverVerifierCorrector(grader=first_word, group_size=2, rounds=1, picks=1)
-    return records(system, script, serial, question)
+    return records(system, script, task_id, question)
 
 
 def write_run(folder, steps):
@@ -151,7 +155,7 @@ def test_model_and_web_text_stays_text(visit, tmp_path):
 
 
 def test_filters_by_role_step_and_reward(visit, tmp_path):
-    trees = [svc_tree(serial) for serial in range(3)]
+    trees = [svc_tree(task_id) for task_id in range(3)]
     for reply in trees[1][2]["replies"]:
         reply["reward"] = 0.0
     page = visit(write_run(tmp_path, [trees[0], trees[1], trees[2][:1]]))

@@ -7,11 +7,12 @@ import itertools
 import pytest
 
 from marsjax import MarsjaxError, Role, Task
-from marsjax.rollout.pipeline import Pipeline, PipelineConfig
+from marsjax.rollout.config import PipelineConfig
+from marsjax.rollout.pipeline import Pipeline
 from marsjax.rollout.scripted import ScriptedSampler, Truncated
 from marsjax.systems.single import Single
 from marsjax.systems.svc import SolverVerifierCorrector
-from tests.support.scripted import TASK, first_word
+from tests.support.scripted import TASK, first_word, roll_out_until_update
 
 SVC = SolverVerifierCorrector(grader=first_word, group_size=2, rounds=1, picks=1)
 SINGLE = Single(grader=first_word, group_size=2)
@@ -34,18 +35,19 @@ def batches(script, system, **config):
     pipeline = Pipeline(
         PipelineConfig(deterministic=True, **settings),
         system,
-        lambda serial: Task(f"task {serial}", TASK.answers),
+        lambda task_id: Task(f"task {task_id}", TASK.answers),
         sampler,
-        sampler.stage,
+        sampler.rollout_config,
     )
     while True:
-        pipeline.play()
-        yield *pipeline.take_batch(), sampler
+        roll_out_until_update(pipeline, sampler)
+        batch = pipeline.take_batch()
+        yield batch.groups, batch.metrics, sampler
         sampler.version += 1
 
 
 def roles(batch):
-    return [group.record["role"] for group in batch if group.samples]
+    return [group.role for group in batch if group.samples]
 
 
 def test_a_solver_group_trains_while_its_verifiers_still_decode():
@@ -57,7 +59,7 @@ def test_a_solver_group_trains_while_its_verifiers_still_decode():
     batch, _, sampler = next(updates)
     request, _, replies = sampler.open[min(sampler.open)]
     assert roles(batch) == ["solver"] * 2
-    assert request.role == "verifier" and request.key[0] == batch[0].record["task"]
+    assert request.role == "verifier" and request.key[0] == batch[0].task_id
     assert all(reply.tokens and not reply.finish for reply in replies)
 
     [verifiers, _], _, _ = next(updates)
@@ -75,7 +77,7 @@ def test_the_synchronous_baseline_waits_for_whole_trees():
         range(2), batches(slow_verifiers, SVC, synchronous=True), strict=False
     ):
         assert sampler.idle and len(roles(batch)) == 6
-        assert {group.record["task"] for group in batch} == {2 * step, 2 * step + 1}
+        assert {group.task_id for group in batch} == {2 * step, 2 * step + 1}
 
 
 @pytest.mark.parametrize("config", [{"segment_tokens": 0}, {"max_staleness": 0}])
@@ -87,7 +89,7 @@ def test_with_no_segments_no_reply_spans_an_update(config):
 
 def test_a_long_reply_is_decoded_in_segments():
     updates = batches(first_task_is_long, SINGLE, segment_tokens=30, max_staleness=100)
-    long = next(g for batch, _, _ in updates for g in batch if g.record["task"] == 0)
+    long = next(g for batch, _, _ in updates for g in batch if g.task_id == 0)
     runs = [len(list(run)) for _, run in itertools.groupby(long.samples[0].versions)]
     assert runs == [30, 30, 30, 13]
 
@@ -98,7 +100,7 @@ def test_updates_wait_for_a_reply_rather_than_let_it_go_stale():
         batches(first_task_is_long, SINGLE, max_staleness=2), 8
     ):
         for group in filter(lambda group: group.samples, batch):
-            tasks.append(group.record["task"])
+            tasks.append(group.task_id)
             assert sampler.version - group.oldest_version <= 2
     assert 0 in tasks and len(set(tasks)) == 8
 
@@ -112,7 +114,7 @@ def test_updates_wait_for_a_group_that_is_held_back_until_its_tree_ends(segment_
     system = dataclasses.replace(SVC, shared_reward=True)
     updates = batches(script, system, max_staleness=1, segment_tokens=segment_tokens)
     trained = [g for batch, _, _ in itertools.islice(updates, 6) for g in batch if g.samples]
-    assert (0, "solver") in [(group.record["task"], group.record["role"]) for group in trained]
+    assert (0, "solver") in [(group.task_id, group.role) for group in trained]
 
 
 @pytest.mark.parametrize("max_staleness", [0, 1, 8])
@@ -121,7 +123,7 @@ def test_a_backlog_is_trained_in_time_and_no_stage_is_lost(max_staleness):
     trained = collections.defaultdict(list)
     for batch, _, sampler in itertools.islice(updates, 30):
         for group in batch:
-            trained[group.record["task"]] += roles([group])
+            trained[group.task_id] += roles([group])
             assert sampler.version - group.oldest_version <= max_staleness
     assert all(trained[task] == ["solver", "verifier", "corrector"] for task in range(16))
 
@@ -167,7 +169,8 @@ def test_a_run_whose_prompts_are_all_too_long_stops_too(deterministic):
     sampler, system = ScriptedSampler(None), Single(solver=Role("solver", max_prompt_tokens=1))
     config = PipelineConfig(patience=32, deterministic=deterministic)
     with pytest.raises(MarsjaxError, match="prompts_too_long/solver 32"):
-        Pipeline(config, system, lambda serial: TASK, sampler, sampler.stage).play()
+        pipeline = Pipeline(config, system, lambda _: TASK, sampler, sampler.rollout_config)
+        roll_out_until_update(pipeline, sampler)
 
 
 def test_counts_for_each_replica_become_totals_once():

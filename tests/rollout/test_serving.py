@@ -12,7 +12,7 @@ from marsjax.systems.single import Single
 
 def loaded(system=None):
     sampler = ScriptedSampler(lambda role, prompt, member: prompt.split("#")[1] + "x" * 2000)
-    return LoadedSystem(system or Single(), Driver(sampler, sampler.stage, False)), sampler
+    return LoadedSystem(system or Single(), Driver(sampler, sampler.rollout_config, False)), sampler
 
 
 def test_concurrent_answers_share_their_decode_steps():

@@ -34,9 +34,9 @@ def start(config=ROOMY, end_tokens=NEVER_ENDS, backend="xla", **shape):
     return Sampler(device, model.tokenizer.decode), device
 
 
-def request(serial, length, n=4, max_tokens=20, **settings):
-    prompt = tuple(np.random.default_rng(serial).integers(3, 13, length).tolist())
-    return Request((serial, 0), "role", prompt, n, serial, max_tokens, **settings)
+def request(task_id, length, n=4, max_tokens=20, **settings):
+    prompt = tuple(np.random.default_rng(task_id).integers(3, 13, length).tolist())
+    return Request((task_id, 0), "role", prompt, n, task_id, max_tokens, **settings)
 
 
 MIXED = [
@@ -53,7 +53,7 @@ def finish(sampler, requests=()):
         sampler.submit(each)
     replies = {}
     while not sampler.idle:
-        replies |= sampler.step()
+        replies |= sampler.collect(sampler.dispatch())
     return replies
 
 
@@ -153,7 +153,7 @@ def test_a_groups_prompt_is_prefilled_once(length):
 @pytest.mark.parametrize("shape", [{}, EIGHT])
 def test_a_next_turn_prefills_little_more_than_what_is_new(shape):
     sampler, _ = start(**shape)
-    firsts = [request(serial, 30, n=1) for serial in range(4)]
+    firsts = [request(task_id, 30, n=1) for task_id in range(4)]
     replies, before = finish(sampler, firsts), sampler.counts["prefilled_tokens"]
     turns = [  # in another order, so that the least busy replica is not the right one by luck
         dataclasses.replace(r, key=(9 - n, 0), prompt=(*r.prompt, *replies[r.key][0].tokens, 5, 6))
@@ -168,13 +168,12 @@ def test_host_work_runs_while_a_chunk_decodes_and_may_cancel_and_submit():
     decode, order = device.decode, []
     device.decode = lambda command: (order.append("sent"), decode(command))[1]
 
-    def meanwhile():
-        order.append("host")
-        sampler.cancel((0, 0))
-        sampler.submit(MIXED[4])
-
     sampler.submit(request(0, 5, max_tokens=2))
-    assert sampler.step(meanwhile=meanwhile) == [] and order == ["sent", "host"]
+    chunk = sampler.dispatch()
+    assert order == ["sent"]
+    sampler.cancel((0, 0))
+    sampler.submit(MIXED[4])
+    assert sampler.collect(chunk) == {}
     assert tokens_of(finish(sampler)) == tokens_of(finish(start()[0], MIXED[4:]))
 
 
@@ -216,11 +215,11 @@ def test_keys_beyond_8_bits_saturate():
 def test_a_short_request_joins_and_leaves_while_a_long_one_decodes():
     sampler, _ = start()
     sampler.submit(request(0, 5, max_tokens=30))
-    assert sampler.step() == []
+    assert sampler.collect(sampler.dispatch()) == {}
     sampler.submit(request(1, 5, max_tokens=2))
-    assert [key for key, _ in sampler.step()] == [(1, 0)]
+    assert list(sampler.collect(sampler.dispatch())) == [(1, 0)]
     sampler.cancel((0, 0))
-    assert sampler.idle and sampler.step() == []
+    assert sampler.idle and sampler.collect(sampler.dispatch()) == {}
 
 
 def test_every_end_token_stops_a_reply_and_is_kept():
@@ -249,7 +248,7 @@ def test_a_reply_spans_two_weight_versions():
     asked, old = request(0, 9, max_tokens=12), lively(mesh_of())
     new = {name: 0.9 * weight for name, weight in old.items()}
     sampler.submit(asked)
-    sampler.step(), sampler.step()
+    sampler.collect(sampler.dispatch()), sampler.collect(sampler.dispatch())
     device.load(new)
     sampler.restart(version=1)
     for reply in finish(sampler)[asked.key]:

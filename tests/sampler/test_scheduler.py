@@ -79,8 +79,8 @@ def test_a_next_turn_goes_elsewhere_when_its_own_replica_has_no_pages():
     config = SamplerConfig(slots=4, decode_steps=1, page_size=1, cache_tokens=LONGEST)
     scheduler = Scheduler(plan_shapes(config, 2, LONGEST, 0))
 
-    def add(serial, prompt):
-        scheduler.add(new := Sequence(Request((serial, 0), "role", prompt, 1, 0, 4), 0, Reply()))
+    def add(task_id, prompt):
+        scheduler.add(new := Sequence(Request((task_id, 0), "role", prompt, 1, 0, 4), 0, Reply()))
         return new
 
     first, other, _ = add(0, (1, 1)), add(1, (2, 2, 2)), add(2, (3,) * 18)
@@ -97,9 +97,9 @@ def scheduler_of(replicas, slots=8, shares_reads=True):
     return Scheduler(plan_shapes(config, replicas, 200, 0), shares_reads)
 
 
-def add_group(scheduler, serial, prompt, replies=(0,)):
+def add_group(scheduler, task_id, prompt, replies=(0,)):
     """Adds a request whose prompt and replies have these lengths, and share no token."""
-    request = Request((serial, 0), "role", (serial,) * prompt, len(replies), 0, 40)
+    request = Request((task_id, 0), "role", (task_id,) * prompt, len(replies), 0, 40)
     group = [
         Sequence(request, member, Reply([100 + member] * length))
         for member, length in enumerate(replies)
@@ -115,8 +115,8 @@ def serials(plans):
 
 def test_groups_are_placed_by_tokens_and_not_by_count():
     scheduler = scheduler_of(2)
-    for serial, prompt in enumerate([21, 2, 2, 2, 2]):
-        add_group(scheduler, serial, prompt)
+    for task_id, prompt in enumerate([21, 2, 2, 2, 2]):
+        add_group(scheduler, task_id, prompt)
     assert serials(scheduler.plan()) == [[0], [1, 2, 3, 4]]
 
 
@@ -154,8 +154,8 @@ def test_after_an_update_begun_replies_restart_before_an_older_tasks_new_ones():
 
 def test_the_longest_begun_replies_are_placed_first():
     scheduler = scheduler_of(2)
-    for serial, reply in enumerate([5, 5, 16]):
-        add_group(scheduler, serial, prompt=2, replies=(reply,))
+    for task_id, reply in enumerate([5, 5, 16]):
+        add_group(scheduler, task_id, prompt=2, replies=(reply,))
     assert serials(scheduler.plan()) == [[2], [0, 1]]
 
 
@@ -178,6 +178,6 @@ def test_the_busiest_replica_pauses_its_youngest_and_prefills_nothing_to_resume(
 def test_nothing_is_paused_where_that_would_not_pay(replies, others):
     scheduler = scheduler_of(2)
     group = add_group(scheduler, 0, prompt=1, replies=replies)
-    for serial in range(others):
-        add_group(scheduler, 1 + serial, prompt=1)
+    for task_id in range(others):
+        add_group(scheduler, 1 + task_id, prompt=1)
     assert scheduler.plan()[0].decodes == group

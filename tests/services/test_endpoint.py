@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from marsjax import MarsjaxError, Outage, Role
-from marsjax.rollout.scripted import ScriptedSampler, play_through
+from marsjax.rollout.scripted import ScriptedSampler, run_task
 from marsjax.services.endpoint import EndpointConfig
 from marsjax.systems.svc import SolverVerifierCorrector
 from tests.support.scripted import TASK, user
@@ -13,7 +13,7 @@ from tests.support.servers import completion, serve
 def sampler_with(server, role="solver"):
     sampler = ScriptedSampler(lambda role, prompt, member: "Verdict: Correct")
     players = EndpointConfig((role,), (f"{server.url}/v1",), ("other",)).players()
-    sampler.stage = dataclasses.replace(sampler.stage, endpoints=players)
+    sampler.rollout_config = dataclasses.replace(sampler.rollout_config, endpoints=players)
     return sampler
 
 
@@ -22,7 +22,7 @@ def test_another_model_solves_and_ours_verifies(monkeypatch):
     system = SolverVerifierCorrector(accept_after=1)
     with serve(lambda request: completion(r"<think>hm</think>So \boxed{4}.<|im_end|>")) as server:
         sampler = sampler_with(server)
-        scores, _, _ = play_through(lambda ctx: system.evaluate(ctx, TASK), sampler)
+        scores, _, _ = run_task(lambda ctx: system.evaluate(ctx, TASK), sampler)
     assert scores["accuracy"] == scores["accuracy/solver"] == 1
     assert [request.role for request in sampler.requests] == ["verifier"]
     [prompt] = sampler.prompts("verifier")
@@ -51,7 +51,7 @@ def test_openings_stops_thinking_and_truncation(answer, text, thinking, truncate
         return first
 
     with serve(lambda request: answer) as server:
-        turn, _, _ = play_through(main, sampler_with(server))
+        turn, _, _ = run_task(main, sampler_with(server))
     assert (turn.text, turn.thinking, turn.truncated) == (text, thinking, truncated)
     _, one, two, later = (request.json for request in server.requests)
     assert one["seed"] != two["seed"] and "<|im_end|>" not in one["messages"][0]["content"]
@@ -61,7 +61,7 @@ def test_openings_stops_thinking_and_truncation(answer, text, thinking, truncate
 def test_a_refused_request_is_an_outage_and_a_dead_server_is_found_at_the_start():
     answers = iter([completion("hi"), (400, {}, b"too long")])
     with serve(lambda request: next(answers, (404, {}, b""))) as server:
-        result, _, _ = play_through(
+        result, _, _ = run_task(
             lambda ctx: ctx.generate(Role("solver"), [user("?")]), sampler_with(server)
         )
         with pytest.raises(MarsjaxError, match="HTTP 404"):

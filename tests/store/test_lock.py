@@ -6,13 +6,13 @@ import pytest
 from etils import epath
 
 from marsjax import MarsjaxError
-from marsjax.store import lock as claim
-from marsjax.store.lock import Claim
+from marsjax.store import lock
+from marsjax.store.lock import RunLock
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(claim, "_BEAT_SECONDS", 0.1)
+    monkeypatch.setattr(lock, "_BEAT_SECONDS", 0.1)
     return epath.Path(tmp_path)
 
 
@@ -22,31 +22,31 @@ def anywhere(request, folder, monkeypatch):
         raise OSError(errno.ENOSYS, "no locks here")
 
     if request.param == "bucket":
-        monkeypatch.setattr(claim.fcntl, "flock", no_locks)
-        monkeypatch.setattr(claim, "_MISSED_BEATS", 10)
+        monkeypatch.setattr(lock.fcntl, "flock", no_locks)
+        monkeypatch.setattr(lock, "_MISSED_BEATS", 10)
     return folder
 
 
 def test_a_folder_in_use_is_refused_until_it_is_freed(anywhere):
-    first = Claim(anywhere)
+    first = RunLock(anywhere)
     with pytest.raises(MarsjaxError, match=r"in use by another run \(process \d+ on "):
-        Claim(anywhere)
+        RunLock(anywhere)
     first.check()
     first.close()
-    Claim(anywhere).close()
+    RunLock(anywhere).close()
     assert not list(anywhere.iterdir())
 
 
 @pytest.mark.parametrize("left", ['{"host": "elsewhere", "pid": 1, "id": "a"}', "", "[1]"])
 def test_a_dead_runs_claim_blocks_nobody(anywhere, left):
     (anywhere / "claim.json").write_text(left)
-    ours = Claim(anywhere)
+    ours = RunLock(anywhere)
     assert json.loads((anywhere / "claim.json").read_text())["id"] != "a"
     ours.close()
 
 
 def test_a_run_whose_folder_was_taken_stops_and_leaves_the_new_claim(folder):
-    frozen, deadline = Claim(folder), time.monotonic() + 20
+    frozen, deadline = RunLock(folder), time.monotonic() + 20
     with pytest.raises(MarsjaxError, match="process 7 on elsewhere"):
         while time.monotonic() < deadline:
             (folder / "claim.json").write_text('{"host": "elsewhere", "pid": 7, "id": "a"}')

@@ -3,7 +3,7 @@
 import json
 
 from marsjax.commands.config import TrainConfig
-from marsjax.commands.train import train_flags
+from marsjax.commands.parsing import training_flags
 from marsjax.engine.spec import EngineSpec
 from marsjax.models.source import open_model_spec
 
@@ -32,5 +32,5 @@ def recipe_flags(shared_data, folder, name, **changes):
 
 
 def plan_of(flags, devices):
-    config = TrainConfig(**train_flags(flags).build())
-    return config, EngineSpec.of(config, open_model_spec(config.run.model), devices)
+    config = TrainConfig(**training_flags(flags).build())
+    return config, EngineSpec.of(config.engine, open_model_spec(config.run.model), devices)

@@ -2,14 +2,16 @@
 
 import jax
 
-from marsjax.commands.train import Training, train_flags
-from marsjax.store.archive import read_snapshot
+from marsjax.commands.parsing import training_flags
+from marsjax.commands.train import TrainingRun
+from marsjax.store.rollout_log import group_row
+from marsjax.store.saved_run import SavedRun
 from tests.support.commands import read_rows
 
 
 def training(run_dir, *flags, devices=1):
     arguments = ["--flagfile=smoke", f"--run_dir={run_dir}", "--checkpoint_every=2", *flags]
-    return Training(train_flags(arguments), jax.devices()[:devices])
+    return TrainingRun(training_flags(arguments), jax.devices()[:devices])
 
 
 def train(run_dir, *flags, devices=1):
@@ -19,7 +21,7 @@ def train(run_dir, *flags, devices=1):
 
 
 def state_of(run):
-    return jax.device_get(run.engine.learning.state)
+    return jax.device_get(run.engine.worker.learning.state)
 
 
 def untimed(path):
@@ -34,28 +36,27 @@ def saved_steps(run_dir):
     return sorted({int(path.parent.name) for path in run_dir.glob("checkpoints/*/host-*.zip")})
 
 
-def latest_moment(run_dir):
-    paths = run_dir.glob(f"checkpoints/{saved_steps(run_dir)[-1]}/host-*.zip")
-    with max(paths, key=lambda path: int(path.stem[5:])).open("rb") as file:
-        return read_snapshot(file)
+def latest_checkpoint(run_dir):
+    _, checkpoint = SavedRun(str(run_dir)).checkpoint(None)
+    return checkpoint
 
 
 def assert_no_group_lost_or_repeated(run_dir):
     """Every task's groups are logged or queued once, and so is every token that `svc` sampled."""
-    rows, saved = read_rows(run_dir / "metrics.jsonl"), latest_moment(run_dir)["pipeline"]
+    rows, saved = read_rows(run_dir / "metrics.jsonl"), latest_checkpoint(run_dir).rollouts
     assert [row["step"] for row in rows] == list(range(1, saved_steps(run_dir)[-1] + 1))
-    groups = logged_groups(run_dir) + [group["record"] for group in saved["queue"]]
+    groups = logged_groups(run_dir) + [group_row(group) for group in saved.queue]
     ids = [name for group in groups for name in {reply["id"] for reply in group["replies"]}]
     assert len(ids) == len(set(ids))
     firsts = [group["task"] for group in groups if group["role"] in ("solver", "system2")]
     assert len(firsts) == len(set(firsts))
-    assert {*firsts, *map(int, saved["open_tasks"])} == set(range(saved["next_serial"]))
+    assert {*firsts, *saved.open_tasks} == set(range(saved.next_task_id))
     if "reward/solver" in rows[0]:
         lengths = {reply["id"]: reply["tokens"] for group in groups for reply in group["replies"]}
-        for serial, task in saved["open_tasks"].items():
-            for entry in task["journal"] + task["pending"]:
-                for member, reply in enumerate(entry["result"]):
-                    if entry["request"].startswith("generate"):
-                        lengths[f"{serial}/{entry['number']}/{member}"] = len(reply.tokens)
-        decoded = sum(row.get("decoded_tokens", 0) for row in [*rows, saved["counts"]])
+        for task_id, task in saved.open_tasks.items():
+            for entry in task.journal + task.pending:
+                if entry.fingerprint.startswith("generate"):
+                    for index, reply in enumerate(entry.result):
+                        lengths[f"{task_id}/{entry.request_id}/{index}"] = len(reply.tokens)
+        decoded = sum(row.get("decoded_tokens", 0) for row in [*rows, saved.counts])
         assert sum(lengths.values()) == decoded

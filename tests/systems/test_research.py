@@ -8,8 +8,8 @@ import threading
 import pytest
 
 from marsjax import Outage, Role, Task
-from marsjax.rollout.scored_group import Finished
-from marsjax.rollout.scripted import ScriptedSampler, Truncated, byte_tokenizer, play_through
+from marsjax.rollout.scored_group import ScoredGroup
+from marsjax.rollout.scripted import ScriptedSampler, Truncated, byte_tokenizer, run_task
 from marsjax.systems.research import Research
 from marsjax.systems.research.prompts import Answer, Mistake, ToolCall, read_move
 from tests.support.commands import ROOT
@@ -29,7 +29,7 @@ def searching(results):
     return f"<search>{results} | PURPOSE</search>"
 
 
-def run(plans, reader="NOTE", tokenizer=None, serial=0, deterministic=True, **settings):
+def run(plans, reader="NOTE", tokenizer=None, task_id=0, deterministic=True, **settings):
     """Each plan is one trajectory's replies. Each is marked with its number, so as to follow it."""
     unstarted = collections.deque(range(len(plans)))
 
@@ -45,8 +45,8 @@ def run(plans, reader="NOTE", tokenizer=None, serial=0, deterministic=True, **se
     system = Research(
         **{"search_tool": search, "group_size": len(plans), "bin_tokens": 100} | settings
     )
-    _, groups, counts = play_through(
-        lambda ctx: system.rollout(ctx, TASK), sampler, serial, deterministic
+    _, groups, counts = run_task(
+        lambda ctx: system.rollout(ctx, TASK), sampler, task_id, deterministic
     )
     return {group.role: group for group in groups}, sampler, counts
 
@@ -55,8 +55,8 @@ def test_more_readers_than_trajectories_are_standardised_and_then_drawn():
     # M = 5 readers with rewards 1, 0, 0, 0, 0: a mean of 0.2 and a deviation of 0.4.
     plans = [[searching(1), RIGHT], [searching(4), WRONG]]
     draws = set()
-    for serial in range(12):
-        groups, _, _ = run(plans, serial=serial)
+    for task_id in range(12):
+        groups, _, _ = run(plans, task_id=task_id)
         assert groups["system2"].advantages == (1, -1)
         assert len(set(groups["system1"].turns)) == 2
         draws.add(tuple(round(advantage, 9) for advantage in groups["system1"].advantages))
@@ -83,7 +83,9 @@ def test_no_readers_give_no_system1_group():
 def test_the_draw_can_follow_the_advantages(balance, low, high):
     # One reader in ten holds half of the |advantage|: it is drawn 20% of the time, or 76%.
     plans = [[searching(1), RIGHT], [searching(9), WRONG]]
-    drawn = sum(1 in run(plans, serial=n, balance=balance)[0]["system1"].rewards for n in range(40))
+    drawn = sum(
+        1 in run(plans, task_id=n, balance=balance)[0]["system1"].rewards for n in range(40)
+    )
     assert low <= drawn <= high
 
 
@@ -92,7 +94,8 @@ def test_each_system_trains_on_its_own_tokens_alone():
     settings = {"tools": ("search", "python"), "python_tool": lambda code: "PRINTED"}
     groups, sampler, counts = run(plans, "<think>secret</think>NOTE", **settings)
     system2, system1 = (
-        Finished.of(groups[role], "?", sampler.stage.chat, True).samples[0] for role in groups
+        ScoredGroup.of(groups[role], "?", sampler.rollout_config.chat, True).samples[0]
+        for role in groups
     )
     decode = sampler.tokenizer.decode
     assert decode(system2.tokens[system2.sampled]) == "".join(f"#0#{r}<|im_end|>" for r in plans[0])

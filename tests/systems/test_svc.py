@@ -6,13 +6,11 @@ import re
 import pytest
 
 from marsjax import Outage, Role, Task
-from marsjax.evaluation.evaluator import evaluate
-from marsjax.rollout.driver import Driver
-from marsjax.rollout.scripted import ScriptedSampler, Truncated, play_through
+from marsjax.rollout.scripted import ScriptedSampler, Truncated, run_task
 from marsjax.systems.prompts import read_verdict
 from marsjax.systems.single import Single
 from marsjax.systems.svc import SolverVerifierCorrector
-from tests.support.scripted import TASK, first_word
+from tests.support.scripted import TASK, evaluate_scripted, first_word
 
 PASS, FAIL = "Verdict: Correct", "Verdict: Incorrect"
 HALF_RIGHT, HALF_FLAGGED = ["4", "5"] * 4, [PASS, FAIL] * 4
@@ -22,11 +20,11 @@ def shown(prompt):
     return re.search(r"## Solution\n\n(.*?)\n\n##", prompt, re.DOTALL)[1]
 
 
-def tree(solver=HALF_RIGHT, verifier=HALF_FLAGGED, corrector=HALF_RIGHT, serial=0, **settings):
+def tree(solver=HALF_RIGHT, verifier=HALF_FLAGGED, corrector=HALF_RIGHT, task_id=0, **settings):
     replies = {"solver": solver, "verifier": verifier, "corrector": corrector}
     sampler = ScriptedSampler(lambda role, prompt, member: replies[role][member])
     system = SolverVerifierCorrector(**{"grader": first_word} | settings)
-    _, groups, _ = play_through(lambda ctx: system.rollout(ctx, TASK), sampler, serial)
+    _, groups, _ = run_task(lambda ctx: system.rollout(ctx, TASK), sampler, task_id)
     return groups, sampler
 
 
@@ -104,15 +102,15 @@ def test_a_flat_group_still_feeds_the_next_stage():
 )
 def test_picking_solutions(picking, wrong, expected):
     solver = ["5"] * wrong + ["4"] * (8 - wrong)
-    trees = (tree(solver, [PASS] * 8, serial=n, picking=picking)[1] for n in range(16))
+    trees = (tree(solver, [PASS] * 8, task_id=n, picking=picking)[1] for n in range(16))
     assert {"".join(checked("verifier", sampler)) for sampler in trees} == expected
 
 
 @pytest.mark.parametrize(("picking", "expected"), [("adaptive", "55"), ("balanced", "45")])
 def test_picking_reports(picking, expected):
     # One wrong and one right solution are checked, and half of each one's reports flag it.
-    for serial in range(8):
-        _, sampler = tree(["5"] + ["4"] * 7, serial=serial, picking=picking, rounds=1)
+    for task_id in range(8):
+        _, sampler = tree(["5"] + ["4"] * 7, task_id=task_id, picking=picking, rounds=1)
         assert "".join(checked("corrector", sampler)) == expected
 
 
@@ -133,7 +131,7 @@ def test_one_prompt_over_its_limit_costs_only_its_own_branch():
         lambda role, p, m: (HALF_FLAGGED if role == "verifier" else solver)[m]
     )
     system = SolverVerifierCorrector(grader=first_word, verifier=limit, rounds=1)
-    _, groups, counts = play_through(lambda ctx: system.rollout(ctx, TASK), sampler)
+    _, groups, counts = run_task(lambda ctx: system.rollout(ctx, TASK), sampler)
     assert [group.role for group in groups] == ["solver", "verifier", "corrector", "corrector"]
     assert counts == {"prompts_too_long/verifier": 1}
 
@@ -151,7 +149,7 @@ def test_the_shared_reward_is_the_outcome_of_the_paths_through_a_turn():
 def test_an_example_answer_in_the_prompt_is_never_graded():
     task = Task("What is 52 + 6? Write it like \\boxed{58}.", ("58",))
     sampler = ScriptedSampler(lambda role, prompt, member: ["No idea.", "It is 58."][member])
-    _, [group], _ = play_through(lambda ctx: Single(group_size=2).rollout(ctx, task), sampler)
+    _, [group], _ = run_task(lambda ctx: Single(group_size=2).rollout(ctx, task), sampler)
     assert group.rewards == (0, 1)
 
 
@@ -201,25 +199,24 @@ def test_the_inference_loop(solver, verifier, corrector, expected):
     lines = {"solver": solver, "verifier": verifier, "corrector": corrector}
     queues = {role: collections.deque(replies) for role, replies in lines.items()}
     sampler = ScriptedSampler(lambda role, prompt, member: queues[role].popleft())
-    answer, groups, _ = play_through(
-        lambda ctx: SolverVerifierCorrector().answer(ctx, "?"), sampler
-    )
+    answer, groups, _ = run_task(lambda ctx: SolverVerifierCorrector().answer(ctx, "?"), sampler)
     assert answer == expected and not groups and not any(queues.values())
 
 
-def test_evaluation_scores_the_solver_the_system_and_the_verifier():
+def test_evaluation_scores_the_solver_the_system_and_the_verifier(tmp_path):
     def script(role, prompt, member):
         if role == "solver":
             return prompt.split("\n")[1]
         return "4" if role == "corrector" else FAIL if shown(prompt) == "5" else PASS
 
     def scores(**settings):
-        sampler = ScriptedSampler(script)
-        tasks = [Task(said, ("4",)) for said in ("4", "4", "4", "5", "6", "x" * 3000)]
+        said = "4", "4", "4", "5", "6", "x" * 3000
+        tasks = [Task(text, ("4",)) for text in said]
         system = SolverVerifierCorrector(grader=first_word, **settings)
-        return evaluate(system, tasks, Driver(sampler, sampler.stage, False), max_open_tasks=2)
+        found, _ = evaluate_scripted(system, tasks, script, tmp_path / str(len(settings)))
+        return found.counts | found.means
 
     row = scores()
-    assert (row["n"], row["skipped"]) == (5, 1)
+    assert (row["n"], row["skipped"], row["outages"]) == (5, 1, 0)
     assert (row["accuracy/solver"], row["accuracy"], row["accuracy/verifier"]) == (0.6, 0.8, 0.75)
     assert "accuracy" not in scores(eval_solver_only=True)

@@ -1,18 +1,19 @@
 """A mixture of experts, from the sampler's routes to the learner's."""
 
 import dataclasses
-import io
 
 import jax
 import pytest
 
 from marsjax.agents.turns import Turn, to_sample
-from marsjax.commands.train import Training, train_flags
+from marsjax.commands.parsing import training_flags
+from marsjax.commands.train import TrainingRun
 from marsjax.models.tiny import write_tiny_model
 from marsjax.records import Request, route_array
-from marsjax.store.archive import read_snapshot, write_snapshot
+from marsjax.rollout.scored_group import ScoredGroup
 from tests.support.commands import read_rows
 from tests.support.models import EXPERTS
+from tests.support.stored import stored_and_read
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +22,9 @@ def training(tmp_path_factory):
 
     def make(*flags, devices=1):
         own = f"--model={model}", f"--run_dir={tmp_path_factory.mktemp('run')}", "--eval_data="
-        return Training(train_flags(["--flagfile=smoke", *own, *flags]), jax.devices()[:devices])
+        return TrainingRun(
+            training_flags(["--flagfile=smoke", *own, *flags]), jax.devices()[:devices]
+        )
 
     return make
 
@@ -40,10 +43,10 @@ def test_a_run_on_an_expert_axis(training):
 def test_the_learner_follows_the_recorded_routes_and_counts_its_disagreement(training):
     engine = training().engine
     engine.refresh_sampler()
-    sampler, replies = engine.sampler(str, 0), {}
+    sampler, replies = engine.new_sampler(0), {}
     sampler.submit(request := Request((0, 0), "role", (4, 5, 6, 7), 8, 3, 12))
     while not sampler.idle:
-        replies |= sampler.step()
+        replies |= sampler.collect(sampler.dispatch())
     longest = max(replies[0, 0], key=lambda reply: len(reply.tokens))
     sample = to_sample(Turn("", "", request, longest, 0, (), None), 1, 1)
     routes = route_array(sample.routes)
@@ -51,9 +54,8 @@ def test_the_learner_follows_the_recorded_routes_and_counts_its_disagreement(tra
 
     def update(routes):
         routed = dataclasses.replace(sample, routes=tuple(map(bytes, routes)))
-        file = io.BytesIO()
-        write_snapshot(file, routed)
-        return engine.update([[read_snapshot(file)]], {}, 0, rate=0)
+        [group] = stored_and_read(queue=[ScoredGroup(0, "role", "?", (), (), (routed,))]).queue
+        return engine.learner.update([group.samples], version=0, rate=0)
 
     same, moved = update(routes), routes.copy()
     moved[:, 2:] = moved[:, 2:] % 6 + 1  # in the last of two layers

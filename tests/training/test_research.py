@@ -6,7 +6,8 @@ import jax
 import pytest
 
 from marsjax import MarsjaxError
-from marsjax.commands.train import Training, train_flags
+from marsjax.commands.parsing import training_flags
+from marsjax.commands.train import TrainingRun
 from tests.support import tiny_research
 from tests.support.commands import read_rows
 from tests.support.models import assert_trees_close
@@ -20,9 +21,9 @@ def train(monkeypatch):
 
     def run(run_dir, server, *more):
         own = f"--run_dir={run_dir}", f"--search_url={server.url}", f"--cache_dir={run_dir}/cache"
-        training = Training(train_flags([*flags, *own, *more]), jax.devices()[:1])
+        training = TrainingRun(training_flags([*flags, *own, *more]), jax.devices()[:1])
         training.run()
-        return jax.device_get(training.engine.learning.state)
+        return jax.device_get(training.engine.worker.learning.state)
 
     return run
 

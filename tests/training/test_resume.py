@@ -1,6 +1,7 @@
 """Stopping a run of the tiny model, and going on from what it saved."""
 
 import contextlib
+import dataclasses
 import errno
 import resource
 import shutil
@@ -16,15 +17,15 @@ from marsjax.learner.device import LearnerDevice
 from marsjax.learner.learner import Learner
 from marsjax.models.tiny import write_tiny_model
 from marsjax.sampler.device import SamplerDevice
-from marsjax.store import checkpoints
-from marsjax.store.archive import write_snapshot
-from marsjax.store.checkpoints import Checkpoints
+from marsjax.store import checkpoint_folder
+from marsjax.store.archive import write_archive
+from marsjax.store.checkpoint_folder import CheckpointFolder
 from marsjax.store.run_folder import RunFolder
 from tests.support.commands import read_rows
 from tests.support.models import assert_trees_close
 from tests.support.runs import (
     assert_no_group_lost_or_repeated,
-    latest_moment,
+    latest_checkpoint,
     saved_steps,
     state_of,
     train,
@@ -65,7 +66,7 @@ def fail():
 
 
 def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(unbroken, halfway, capsys):
-    assert any(t["journal"] for t in latest_moment(halfway)["pipeline"]["open_tasks"].values())
+    assert any(t.journal for t in latest_checkpoint(halfway).rollouts.open_tasks.values())
     assert_trees_close(state_of(train(halfway)), unbroken[1], 0)
     said = capsys.readouterr().out
     assert "resuming at step 2" in said and " 0 partial replies" not in said
@@ -90,7 +91,7 @@ def test_a_signal_in_the_middle_of_decoding_keeps_every_token(tmp_path, number):
         with send, pytest.raises(Stopped, match="saved at step") as stop:
             train(tmp_path, "--eval_data=", "--nodeterministic")
         assert stop.value.signal == number and signal.getsignal(number) == before
-        assert latest_moment(tmp_path)["pipeline"]["counts"]["decoded_tokens"] > 0
+        assert latest_checkpoint(tmp_path).rollouts.counts["decoded_tokens"] > 0
     train(tmp_path, "--eval_data=")
     assert_no_group_lost_or_repeated(tmp_path)
 
@@ -111,7 +112,7 @@ def test_a_stop_in_an_evaluation_or_an_update_changes_nothing(
     with at_call(owner, method, call.__eq__, action), pytest.raises(error):
         train(tmp_path)
     assert saved_steps(tmp_path) == [step]
-    assert bool(latest_moment(tmp_path)["pipeline"]["queue"]) or method != "add_gradient"
+    assert bool(latest_checkpoint(tmp_path).rollouts.queue) or method != "add_gradient"
     assert_trees_close(state_of(train(tmp_path)), unbroken[1], 0)
     for log in ("metrics.jsonl", "eval.jsonl"):
         assert untimed(tmp_path / log) == untimed(unbroken[0] / log)
@@ -145,10 +146,8 @@ def test_a_signal_does_not_wait_for_a_slow_tool(tmp_path):
     try:
         with pytest.raises(Stopped):
             run.run()
-        journals = [
-            t["journal"] for t in latest_moment(tmp_path)["pipeline"]["open_tasks"].values()
-        ]
-        assert {entry["request"][:8] for journal in journals for entry in journal} == {"generate"}
+        journals = [t.journal for t in latest_checkpoint(tmp_path).rollouts.open_tasks.values()]
+        assert {entry.fingerprint[:8] for journal in journals for entry in journal} == {"generate"}
     finally:
         RELEASED.set()
         time.sleep(0.3)
@@ -162,7 +161,7 @@ def test_training_goes_on_while_a_save_is_written_and_does_not_alter_it(unbroken
             assert time.monotonic() < deadline and not saved_steps(tmp_path)
             time.sleep(0.02)
 
-    with at_call(checkpoints, "write_snapshot", (1).__eq__, wait_for_step_4):
+    with at_call(checkpoint_folder, "write_archive", (1).__eq__, wait_for_step_4):
         train(tmp_path)
     shutil.rmtree(tmp_path / "checkpoints/4")
     assert_trees_close(state_of(train(tmp_path)), unbroken[1], 0)
@@ -170,8 +169,11 @@ def test_training_goes_on_while_a_save_is_written_and_does_not_alter_it(unbroken
 
 def test_saves_by_minutes_write_the_weights_once_a_step(tmp_path):
     saved = []
-    with at_call(Checkpoints, "save_state", saved.append, None), pytest.MonkeyPatch.context() as p:
-        p.setattr(Checkpoints, "busy", False)
+    with (
+        at_call(CheckpointFolder, "save_state", saved.append, None),
+        pytest.MonkeyPatch.context() as p,
+    ):
+        p.setattr(CheckpointFolder, "busy", False)
         train(tmp_path, "--steps=2", "--checkpoint_minutes=1e-9", "--keep_checkpoints=3")
     assert len(saved) == 3
     numbers = sorted(int(path.stem[5:]) for path in tmp_path.glob("checkpoints/1/host-*.zip"))
@@ -223,7 +225,7 @@ def test_with_every_checkpoint_damaged_nothing_is_touched(halfway):
     assert saved_steps(halfway) == [2] and len(read_rows(halfway / "metrics.jsonl")) == 4
 
 
-@pytest.mark.parametrize("before", ["save_state", "save_moment"])
+@pytest.mark.parametrize("before", ["save_state", "save"])
 def test_a_full_disk_is_named_and_the_last_checkpoint_stays(unbroken, halfway, before):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     run = training(halfway, "--keep_checkpoints=1", "--eval_data=")
@@ -233,7 +235,7 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_stays(unbroken, halfway, b
         resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
 
     try:
-        with at_call(Checkpoints, before, bool, fill), pytest.raises(MarsjaxError) as caught:
+        with at_call(CheckpointFolder, before, bool, fill), pytest.raises(MarsjaxError) as caught:
             run.run()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -259,7 +261,7 @@ def test_a_save_that_fails_in_the_next_update_never_passes_for_whole(halfway):
         time.sleep(0.5)
 
     orbax.wait_until_finished = fail_late
-    slowly = at_call(Learner, "update", bool, update_slowly)
+    slowly = at_call(Learner, "micro_batches", bool, update_slowly)
     with slowly, pytest.raises(MarsjaxError, match="No space left"):
         run.run()
     assert saved_steps(halfway) == [2] and (halfway / "checkpoints/2/state").exists()
@@ -270,7 +272,7 @@ def test_a_passing_read_error_gives_no_checkpoint_up(finished, error):
     def refuse():
         raise error
 
-    flaky = at_call(checkpoints, "read_snapshot", (1).__eq__, refuse)
+    flaky = at_call(checkpoint_folder, "read_archive", (1).__eq__, refuse)
     with flaky, pytest.raises(MarsjaxError, match="cannot restore"):
         train(finished)
     assert saved_steps(finished) == [2, 4]
@@ -301,11 +303,11 @@ def test_a_change_is_refused_by_name_unless_only_the_weights_are_kept(
     assert (halfway / "metrics.jsonl").read_bytes() == before
     if "model" in flag:  # another model would only be compiled again
         return
-    saved = latest_moment(halfway)
+    saved = latest_checkpoint(halfway)
     run = train(halfway, flag, "--keep_weights", "--steps=3", "--eval_data=")
     assert "open tasks afresh" in capsys.readouterr().out and state_of(run).adam_count == 3
     first = read_rows(halfway / "rollouts/step_000003.jsonl")[0]
-    assert first["role"] == "solver" and first["task"] < saved["pipeline"]["next_serial"]
+    assert first["role"] == "solver" and first["task"] < saved.rollouts.next_task_id
     # Left on the command line, the flag drops nothing more.
     train(halfway, flag, "--keep_weights", "--eval_data=")
     assert "resuming at step 3, with" in (said := capsys.readouterr().out) and "afresh" not in said
@@ -322,7 +324,9 @@ def test_weights_of_another_shape_cannot_be_kept(halfway, tmp_path):
 
 def test_another_system_is_refused_by_name(halfway):
     with pytest.raises(MarsjaxError, match="a different --system"):
-        RunFolder(str(halfway), latest_moment(halfway)["identity"] | {"system": "single"})
+        RunFolder(
+            str(halfway), dataclasses.replace(latest_checkpoint(halfway).identity, system="single")
+        )
 
 
 def test_a_second_run_on_a_folder_in_use_is_refused(halfway):
@@ -331,9 +335,8 @@ def test_a_second_run_on_a_folder_in_use_is_refused(halfway):
 
 
 def test_a_later_format_is_refused(halfway):
-    saved = latest_moment(halfway)
     with (halfway / "checkpoints/2/host-0.zip").open("wb") as file:
-        write_snapshot(file, saved | {"format_version": 2})
+        write_archive(file, {"format_version": 2, "layout": "unknown"})
     with pytest.raises(MarsjaxError, match=r"host-0\.zip has format 2"):
         train(halfway)
     (halfway / "run.json").write_text('{"format_version": 2}')

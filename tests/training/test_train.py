@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from marsjax import MarsjaxError, cli
-from marsjax.commands.train import Training, train_flags
+from marsjax.commands.parsing import training_flags
+from marsjax.commands.train import TrainingRun
 from tests.support.commands import read_rows, run_script
 from tests.support.models import assert_trees_close, load, mesh_of, tiny
 from tests.support.runs import logged_groups, state_of, train, untimed
@@ -127,10 +128,10 @@ def test_other_settings_train(flags, tmp_path):
 
 
 def test_several_non_finite_updates_in_a_row_stop_the_run(tmp_path):
-    training = Training(
-        train_flags(["--flagfile=smoke", f"--run_dir={tmp_path}"]), jax.devices()[:1]
+    training = TrainingRun(
+        training_flags(["--flagfile=smoke", f"--run_dir={tmp_path}"]), jax.devices()[:1]
     )
-    device = training.engine.learning
+    device = training.engine.worker.learning
     add_gradient = device.add_gradient
     device.add_gradient = lambda b: add_gradient(b._replace(temperature=b.temperature * np.nan))
     with pytest.raises(MarsjaxError, match="3 updates in a row had a non-finite gradient"):

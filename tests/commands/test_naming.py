@@ -1,0 +1,126 @@
+"""Which flags tell experiments apart, and which names a user's system may take."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import pytest
+
+from marsjax import Role
+from marsjax.commands import config as configs
+from marsjax.commands.naming import default_run_dir
+from marsjax.commands.parsing import inference_flags, training_flags
+from marsjax.flags import flagfiles
+from marsjax.options import Trait
+from marsjax.systems.research import Research
+from marsjax.systems.single import Single
+from tests.support.commands import ROOT
+
+BASICS = "--model=tiny", "--train_data=arithmetic"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Reporting(Single):
+    report: Role = Role("report")
+    eval_rounds: int = 1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TakesLaterNames(Single):
+    kv_cache_dtype: str = "mine"
+    experts_backend: int = 1
+    batch_per_replica: int = 1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TakesTrainingsName(Single):
+    patience: int = 1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OwnCache(Research):
+    cache_dir: str = "mine"
+
+
+def flags_of(system, *arguments):
+    return training_flags([*BASICS, f"--system={__name__}:{system.__name__}", *arguments])
+
+
+@pytest.fixture(autouse=True)
+def _empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def store_flags(run_dir, flags):
+    Path(run_dir).mkdir(parents=True)
+    Path(run_dir, "run.json").write_text('{"format_version": 1}')
+    Path(run_dir, "flags.txt").write_text(flagfiles.text_of(flags.as_text()))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "run_dir"),
+    [
+        (["--flagfile=smoke"], "runs/svc-b502dfd5"),
+        (
+            ["--flagfile=quickstart", "--steps=9", "--eval_every=2", "--keep_every=3"],
+            "runs/svc-9a0b412a",
+        ),
+        (["--flagfile=quickstart_research", "--report_megabytes=1"], "runs/research-b8865806"),
+    ],
+)
+def test_default_folders_are_those_of_the_first_release(arguments, run_dir):
+    assert default_run_dir(training_flags(arguments)) == run_dir
+
+
+def test_a_users_flag_counts_whatever_its_name_begins_with():
+    changes = [], ["--report_max_tokens=5"], ["--report_max_tokens=6"], ["--eval_rounds=2"]
+    assert len({default_run_dir(flags_of(Reporting, *change)) for change in changes}) == 4
+    free = "--report_megabytes=1", "--eval_every=3", "--process_count=2"
+    assert default_run_dir(flags_of(Reporting, *free)) == default_run_dir(flags_of(Reporting))
+
+
+def test_a_run_that_the_first_release_began_in_a_shared_folder_goes_on_there():
+    shared = default_run_dir(flags_of(Reporting))
+    store_flags(shared, flags_of(Reporting, "--report_max_tokens=5"))
+    assert default_run_dir(flags_of(Reporting, "--report_max_tokens=5")) == shared
+    assert default_run_dir(flags_of(Reporting, "--report_max_tokens=6")) != shared
+
+
+def test_a_later_flag_yields_to_a_users_field():
+    theirs = "--kv_cache_dtype=float8", "--experts_backend=2", "--batch_per_replica=3"
+    flags = flags_of(TakesLaterNames, *theirs, "--marsjax_batch_per_replica")
+    config = configs.TrainConfig(**flags.build())
+    assert dataclasses.astuple(config.system)[-3:] == ("float8", 2, 3)
+    assert config.sampler.kv_cache_dtype == config.devices.experts_backend == "auto"
+    assert config.pipeline.batch_per_replica and config.objective.importance_cap == 0
+
+    store_flags("run", flags)
+    inherited = inference_flags(["--run_dir=run"], configs.EvaluateConfig).build()
+    assert inherited["system"] == config.system
+    narrow = flags_of(TakesLaterNames, "--marsjax_kv_cache_dtype=float8").build()
+    assert narrow["objective"].importance_cap == 2
+
+
+@pytest.mark.parametrize("system", ["single", "svc", "research"])
+def test_every_flag_that_the_first_release_lacked_yields(system):
+    released = json.loads((ROOT / "tests/release/7a380b9.json").read_text())["flags"]
+    known = {name for flags in released.values() for name in flags}
+    arguments = [f"--system={system}"]
+    commands = [training_flags(arguments, configs.PlanConfig)]
+    commands += [inference_flags(arguments, c) for c in (configs.EvaluateConfig, configs.AskConfig)]
+    for flags in commands:
+        fields = flags._fields
+        yielding = {name for name in fields if Trait.ADDED_LATER in fields[name].traits}
+        assert yielding == fields.keys() - known
+
+
+def test_a_flag_file_reaches_a_users_field_that_is_named_as_one_of_trainings(tmp_path):
+    (tmp_path / "mine.flags").write_text("--model=tiny\n--patience=7\n--learning_rate=1\n")
+    arguments = [f"--system={__name__}:TakesTrainingsName", "--flagfile=mine.flags"]
+    assert inference_flags(arguments, configs.AskConfig).build()["system"].patience == 7
+
+
+def test_a_field_keeps_its_traits_when_a_subclass_gives_it_another_default():
+    flags = flags_of(OwnCache, "--cache_dir=elsewhere", "--max_turns=3")
+    changed = flags.as_text("system", changed_only=True, without=Trait.CHANGES_NO_SCORE)
+    assert changed == {"max_turns": "3"}

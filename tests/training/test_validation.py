@@ -1,0 +1,88 @@
+"""Evaluation inside training, which shares its evaluator with `marsjax evaluate`."""
+
+import json
+import signal
+
+import jax
+import pytest
+
+from marsjax import cli
+from marsjax.errors import Stopped
+from marsjax.store.evaluation_folder import EvaluationFolder
+from tests.support.commands import read_rows
+from tests.support.runs import train, untimed
+
+SHORT = "--max_verifications=2", "--solve_tries=1"
+
+
+@pytest.fixture
+def tasks(tmp_path):
+    rows = ({"question": f"{n}+1", "answer": n % 3} for n in range(24))
+    (path := tmp_path / "tasks.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def transcripts(folder):
+    return [row for path in folder.glob("**/transcripts/*.jsonl") for row in read_rows(path)]
+
+
+def test_training_and_the_command_give_the_same_figures(tasks, tmp_path, monkeypatch):
+    first = jax.devices()[:1]
+    monkeypatch.setattr(jax, "devices", lambda: first)
+    train(run_dir := tmp_path / "run", "--steps=2", f"--eval_data={tasks}", *SHORT)
+    rows = read_rows(run_dir / "eval.jsonl")
+    for row in rows:
+        output = tmp_path / f"step_{row['step']}"
+        command = ["evaluate", f"--run_dir={run_dir}", f"--step={row['step']}"]
+        assert cli.main([*command, f"--output={output}"]) == 0
+        [scores] = read_rows(output / "scores.json")[0]["files"].values()
+        assert row["n"] == scores["n"] == 24 and scores["means"].items() <= row.items()
+        assert len(scores["means"]) > 5 and 0 < row["accuracy/solver"] < 1
+    assert [row["step"] for row in rows] == [0, 2]
+
+
+def test_an_evaluation_that_a_signal_cuts_short_goes_on(tasks, tmp_path, monkeypatch, capsys):
+    flags = "--steps=0", f"--eval_data={tasks}", *SHORT
+    add = EvaluationFolder.add
+
+    def add_and_signal(folder, *sample):
+        add(folder, *sample)
+        signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr(EvaluationFolder, "add", add_and_signal)
+        train(tmp_path / "cut", *flags)
+    kept = len(transcripts(tmp_path / "cut"))
+    train(tmp_path / "cut", *flags)
+    train(tmp_path / "whole", *flags)
+    assert 0 < kept < 24 and f"{24 - kept} of 24 samples are left" in capsys.readouterr().out
+    assert len(transcripts(tmp_path / "cut")) == 24
+    assert untimed(tmp_path / "cut/eval.jsonl") == untimed(tmp_path / "whole/eval.jsonl")
+
+
+def times_out_unless_zero(text, answers):
+    if answers != ("0",):
+        raise TimeoutError("too hard")
+    return 1
+
+
+def test_outages_are_counted_and_warned_of(tasks, tmp_path, capsys):
+    grader = f"--grader={__name__}:times_out_unless_zero"
+    train(tmp_path / "run", "--steps=0", f"--eval_data={tasks}", "--eval_solver_only", grader)
+    [row] = read_rows(tmp_path / "run/eval.jsonl")
+    assert row["skipped"] == row["outages"] == 24 - row["n"] > 0
+    right = row["accuracy/solver"] * row["n"]
+    assert row["accuracy_lower_bound/solver"] == pytest.approx(right / 24)
+    said = capsys.readouterr()
+    assert f"{row['outages']} of 24 samples met an outage" in said.err
+    assert "accuracy_lower_bound/solver" in said.out
+
+
+def test_an_edited_task_file_is_evaluated_again(tasks, tmp_path):
+    flags = "--steps=0", f"--eval_data={tasks}", "--eval_solver_only"
+    train(tmp_path / "run", *flags)
+    train(tmp_path / "run", *flags)
+    tasks.write_text(tasks.read_text() + '{"question": "9+9", "answer": 18}\n')
+    train(tmp_path / "run", *flags)
+    assert [row["n"] for row in read_rows(tmp_path / "run/eval.jsonl")] == [24, 25]
+    assert len(transcripts(tmp_path / "run")) == 25
