@@ -42,7 +42,7 @@ def small_model(tmp_path):
 @pytest.mark.slow
 @pytest.mark.hopper
 def test_the_gpu_recipe_trains_through_the_interpreted_kernels(
-    small_model, shared_data, tmp_path, monkeypatch, capfd
+    small_model, tmp_path, monkeypatch, capfd
 ):
     errors, add_gradient = [], LearnerDevice.add_gradient
 
@@ -64,7 +64,7 @@ def test_the_gpu_recipe_trains_through_the_interpreted_kernels(
 
     monkeypatch.setattr(LearnerDevice, "add_gradient", beside_xla)
     flags = [
-        *("--flagfile=gpu", f"--train_data={shared_data}/math/gsm8k_train.jsonl", small_model),
+        *("--flagfile=gpu", "--train_data=arithmetic:3", small_model),
         *("--attention_backend=hopper_interpret", "--paged_backend=hopper_interpret"),
         *(f"--run_dir={tmp_path / 'run'}", "--dtype=bfloat16", "--steps=2", "--deterministic"),
         *(f"--{role}_max_tokens=3" for role in ROLES),

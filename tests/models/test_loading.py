@@ -11,6 +11,7 @@ from marsjax.models.decoder import weight_shapes
 from marsjax.models.source import open_model
 from marsjax.models.tiny import tiny_model_folder
 from tests.support.models import EIGHT, EXPERTS, assert_trees_close, load, mesh_of, tiny
+from tests.support.recipes import MODELS
 
 BASE = json.loads((tiny_model_folder() / "config.json").read_text())
 NORM = "model.layers.1.input_layernorm.weight"
@@ -75,6 +76,17 @@ def test_published_configs_give_the_published_sizes(shared_data, name, parameter
     # Qwen2.5's names a sliding window that it does not use.
     config = parse_config(json.loads((shared_data / f"models/{name}.config.json").read_text()))
     assert sum(np.prod(shape) for shape in weight_shapes(config).values()) == parameters
+
+
+@pytest.mark.parametrize(
+    ("recipe_name", "published"),
+    [("mars_8b", "Qwen3-8B"), ("marsrl_30b", "Qwen3-30B-A3B-Thinking-2507")],
+)
+def test_the_shapes_that_stand_for_the_recipes_models_are_the_published_ones(
+    shared_data, recipe_name, published
+):
+    raw = json.loads((shared_data / f"models/{published}.config.json").read_text())
+    assert parse_config(MODELS[recipe_name]) == parse_config(raw)
 
 
 @pytest.mark.parametrize(

@@ -22,5 +22,5 @@ def halfway(unbroken, tmp_path):
 
 
 @pytest.fixture
-def recipe(shared_data, tmp_path):
-    return functools.partial(recipe_flags, shared_data, tmp_path)
+def recipe(tmp_path):
+    return functools.partial(recipe_flags, tmp_path)

@@ -7,27 +7,39 @@ from marsjax.commands.parsing import training_flags
 from marsjax.engine.spec import EngineSpec
 from marsjax.models.source import open_model_spec
 
-MODELS = {
-    "marsrl_30b": ("Qwen3-30B-A3B-Thinking-2507", {}),
-    "mars_8b": ("Qwen3-8B", {}),
-    "mars_8b_lora": ("Qwen3-8B", {}),
-    "marsrl_4b": (
-        "Qwen3-8B",
-        {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True},
-    ),
-    "gpu": ("Qwen3-0.6B", {"hidden_size": 2048, "intermediate_size": 6144}),
-    "quickstart": (
-        "Qwen3-0.6B",  # with SmolLM2-135M's shape
-        {"model_type": "llama", "hidden_size": 576, "intermediate_size": 1536, "head_dim": 64}
-        | {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152},
-    ),
+_QWEN3 = {
+    "model_type": "qwen3",
+    "vocab_size": 151_936,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40_960,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e6,
 }
 
 
-def recipe_flags(shared_data, folder, name, **changes):
-    base, settings = MODELS[name]
-    raw = json.loads((shared_data / f"models/{base}.config.json").read_text())
-    (path := folder / "config.json").write_text(json.dumps(raw | settings | changes))
+def _shape(hidden, mlp, layers, heads, tied, **others):
+    sizes = {"hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": layers}
+    return _QWEN3 | sizes | {"num_attention_heads": heads, "tie_word_embeddings": tied, **others}
+
+
+# The published sizes of each recipe's model, so that no file has to be fetched.
+MODELS = {
+    "marsrl_30b": _shape(2048, 6144, 48, 32, tied=False, num_key_value_heads=4)
+    | {"model_type": "qwen3_moe", "max_position_embeddings": 262_144, "rope_theta": 1e7}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    | {"norm_topk_prob": True},
+    "mars_8b": _shape(4096, 12288, 36, 32, tied=False),
+    "mars_8b_lora": _shape(4096, 12288, 36, 32, tied=False),
+    "marsrl_4b": _shape(2560, 9728, 36, 32, tied=True),
+    "gpu": _shape(2048, 6144, 28, 16, tied=True),
+    "quickstart": _shape(576, 1536, 30, 9, tied=True, num_key_value_heads=3, head_dim=64)
+    | {"model_type": "llama", "vocab_size": 49_152},
+}
+
+
+def recipe_flags(folder, name, **changes):
+    (path := folder / "config.json").write_text(json.dumps(MODELS[name] | changes))
     return [f"--flagfile={name}", f"--model={path}"]
 
 

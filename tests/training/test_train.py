@@ -1,6 +1,7 @@
 """Whole runs of the tiny model."""
 
 import contextlib
+import json
 import shutil
 
 import jax
@@ -190,9 +191,12 @@ def test_the_launch_script_finds_its_own_folder_again(unbroken, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_quickstart_takes_an_update_on_gsm8k(smollm, shared_data, tmp_path):
+def test_the_quickstart_takes_an_update_on_a_users_file(smollm, tmp_path):
     short = "--steps=1", "--groups_per_update=1", "--max_open_tasks=1", "--eval_data=", "--slots=8"
-    data = f"--train_data={shared_data}/math/gsm8k_train.jsonl"
+    story = "A baker fills {} trays with 12 rolls each, and sells 17 rolls. How many are left?"
+    rows = [{"question": story.format(n), "answer": f"#### {12 * n - 17}"} for n in range(2, 30)]
+    (tasks := tmp_path / "tasks.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    data = f"--train_data={tasks}"
     result = run_script(
         "launch/train.py",
         "--flagfile=quickstart",
