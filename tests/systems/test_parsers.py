@@ -6,8 +6,8 @@ import random
 import pytest
 
 from marsjax.rollout.scripted import byte_tokenizer
-from marsjax.systems.prompts import read_verdict
 from marsjax.systems.research.prompts import Answer, Mistake, ToolCall, read_move
+from marsjax.systems.svc.prompts import read_verdict
 from tests.support.tokenizers import chat_for
 
 TOOLS = ("search", "python")

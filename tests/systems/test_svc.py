@@ -7,9 +7,9 @@ import pytest
 
 from marsjax import Outage, Role, Task
 from marsjax.rollout.scripted import ScriptedSampler, Truncated, run_task
-from marsjax.systems.prompts import read_verdict
 from marsjax.systems.single import Single
 from marsjax.systems.svc import SolverVerifierCorrector
+from marsjax.systems.svc.prompts import read_verdict
 from tests.support.scripted import TASK, evaluate_scripted, first_word
 
 PASS, FAIL = "Verdict: Correct", "Verdict: Incorrect"

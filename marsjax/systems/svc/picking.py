@@ -10,7 +10,7 @@ STRATEGIES = ("adaptive", "balanced", "random")
 def pick(
     preferred: Sequence[bool], count: int, strategy: str, rng: np.random.Generator
 ) -> list[int]:
-    """Up to `count` distinct indices. Too few of a wanted kind are made up from the rest.
+    """Returns up to `count` distinct indices. Too few of a wanted kind are made up from the rest.
 
     `adaptive` wants only preferred outputs, `balanced` as many of them as of the others, and
     `random` ignores the difference.
