@@ -100,7 +100,7 @@ def _user_files(modules: Iterable[Any]) -> set[Path]:
         if not isinstance(module, ModuleType):
             continue
         attributes = vars(module)  # `getattr` would make a lazy module import its parts
-        file, package = attributes.get("__file__"), attributes["__name__"].split(".")[0]
+        file, package = attributes.get("__file__"), attributes.get("__name__", "").split(".")[0]
         if file and file.endswith(".py") and package not in excluded:
             files.add(Path(file))
     return files

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import shutil
+import sys
+import types
 
 import jax
 import pytest
@@ -232,7 +234,10 @@ def test_step_0_is_the_model_that_the_run_began_from(evaluate, tmp_path, capsys)
     assert plain["weights"] == "tiny"
 
 
-def test_a_helper_beside_a_users_file_counts_as_its_code(tmp_path):
+def test_a_helper_beside_a_users_file_counts_as_its_code(tmp_path, monkeypatch):
+    nameless = types.ModuleType("nameless")  # as some of torch's are
+    vars(nameless).clear()
+    monkeypatch.setitem(sys.modules, "nameless", nameless)
     (helper := tmp_path / "wording_of_mine.py").write_text("RIGHT = 1\n")
     (code := tmp_path / "mine.py").write_text(
         "from wording_of_mine import RIGHT\ngrade = lambda *_: RIGHT"
