@@ -40,5 +40,9 @@ def _sum_bits(array: jax.Array) -> jax.Array:
 
 
 def _arrays_by_path(state: TrainState) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(state_tree(state))
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+    """Returns the state's arrays by their stored paths, the weights first."""
+    arrays = {}
+    for part, tree in state_tree(state).items():
+        for path, array in jax.tree.leaves_with_path({part: tree}):
+            arrays[jax.tree_util.keystr(path, simple=True, separator="/")] = array
+    return arrays

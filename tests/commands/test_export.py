@@ -8,6 +8,7 @@ import pytest
 from marsjax import cli
 from marsjax.models.source import open_model
 from marsjax.models.tiny import tiny_model_folder, write_tiny_model
+from marsjax.store.checkpoint import Checkpoint, CheckpointId
 from tests.support.models import (
     EXPERTS,
     assert_trees_close,
@@ -17,6 +18,7 @@ from tests.support.models import (
     transformers_logits,
 )
 from tests.support.runs import training
+from tests.support.stored import NO_ROLLOUTS
 
 FAMILIES = {
     "llama": {"model_type": "llama", "tie_word_embeddings": True},
@@ -65,9 +67,9 @@ def test_each_family_gives_the_same_logits_in_transformers(family, rank, tmp_pat
         learning.state.weights,
     )
     learning.take_step(0.05)
-    run._keeper.hold(1, {})
-    run.folder.begin(run._flags, 1)
-    run._keeper.save()
+    run.folder.begin({"model": str(source)}, step=1)
+    checkpoint = Checkpoint(run.folder.identity, run.engine.save_state(1), NO_ROLLOUTS)
+    run.engine.checkpoints.save(CheckpointId(1, 0), checkpoint)
     run.close()
 
     assert export(tmp_path / "run", tmp_path / "out", "--shard_gib=0.00001") == 0

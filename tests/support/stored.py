@@ -1,5 +1,6 @@
 """Rollout state after a trip through a checkpoint's file."""
 
+import dataclasses
 import io
 
 from marsjax.rollout.snapshot import RolloutSnapshot
@@ -7,9 +8,11 @@ from marsjax.store.archive import read_archive, write_archive
 from marsjax.store.checkpoint import Checkpoint
 from marsjax.store.identity import RunIdentity
 
+NO_ROLLOUTS = RolloutSnapshot(0, {}, [], {}, 0, frozenset())
+
 
 def stored_and_read(open_tasks=None, queue=()):
-    rollouts = RolloutSnapshot(0, open_tasks or {}, list(queue), {}, 0, frozenset())
+    rollouts = dataclasses.replace(NO_ROLLOUTS, open_tasks=open_tasks or {}, queue=list(queue))
     checkpoint = Checkpoint(RunIdentity("single", "model", "data", 0, 0, 32.0), {}, rollouts)
     file = io.BytesIO()
     write_archive(file, checkpoint.to_tree())

@@ -29,7 +29,8 @@ def transcripts(folder):
 def test_training_and_the_command_give_the_same_figures(tasks, tmp_path, monkeypatch):
     first = jax.devices()[:1]
     monkeypatch.setattr(jax, "devices", lambda: first)
-    train(run_dir := tmp_path / "run", "--steps=2", f"--eval_data={tasks}", *SHORT)
+    run_dir, grader = tmp_path / "run", "--grader=tests.support.tiny_research:parity"
+    train(run_dir, "--steps=2", f"--eval_data={tasks}", grader, *SHORT)
     rows = read_rows(run_dir / "eval.jsonl")
     for row in rows:
         output = tmp_path / f"step_{row['step']}"
