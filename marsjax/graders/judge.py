@@ -21,7 +21,11 @@ _INSTRUCTIONS = (
 def judge(
     service: Service, model: str, question: str, answer: str, references: Sequence[str]
 ) -> bool:
-    """Raises `Outage` if the judge gives no verdict, so that the answer is not scored wrong."""
+    """Returns whether the judge model finds `answer` right.
+
+    Raises `Outage` if the judge gives no verdict, so that the answer is not scored wrong.
+    """
+    # A long list of guesses is wrong, whatever the judge would say.
     if all(extra_candidates(answer, alias) > _MOST_EXTRA_ITEMS for alias in references):
         return False
     case = {"question": question, "accepted_answers": list(references), "candidate": answer}
@@ -29,11 +33,13 @@ def judge(
     content = json.dumps(case).replace("<", "\\u003c")
     messages = [{"role": "system", "content": _INSTRUCTIONS}, {"role": "user", "content": content}]
     body = {"model": model, "messages": messages, "temperature": 0}
-    return service.chat(body, _verdict)
+    return service.chat(body, _read_verdict)
 
 
-def _verdict(choice: Any) -> bool:
+def _read_verdict(choice: Any) -> bool:
+    """Returns whether the judge said "right". Raises `ValueError` unless it gave one word."""
     reply = choice["message"]["content"].rpartition("</think>")[2]
-    if not (match := re.fullmatch(r"\W*(right|wrong)\W*", reply, re.IGNORECASE)):
+    match = re.fullmatch(r"\W*(right|wrong)\W*", reply, re.IGNORECASE)
+    if not match:
         raise ValueError("no verdict")
     return match[1].lower() == "right"

@@ -1,1 +1,1 @@
-"""The parts of the maths grader, in the order used: replies, notation, answers, numbers, worker."""
+"""The maths grader: `grader`, which calls on replies, notation, answers, numbers and worker."""

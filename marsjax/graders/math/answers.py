@@ -8,19 +8,26 @@ from marsjax.graders.math.numbers import is_arithmetic, is_word, number, same_ex
 
 _LONGEST_LIST = 100
 _INTEGER = re.compile(r"-?[0-9]{1,100}")
+# What separates the items of a list.
 _SEPARATOR = r"[,;] *(?:(?:and|or)\b)?|\b(?:and|or)\b"
+# One Latin or Greek letter, perhaps with a subscript.
 _LETTER = r"(?:[a-zA-Z]|\\(?!pi|infty)[a-z]+)(?:_\{\w+\})?"
+# What a value may be called: "x", "f(2)", "AB", an angle, "area" or "(x, y)".
 _NAME = re.compile(
     rf"(?:m? ?\\angle )?(?:{_LETTER}|[A-Z]+|[a-zA-Z ]{{4,}})(?:\^\{{-1\}}|')?(?:\([^()]*\))?"
     rf"|\((?:{_LETTER}, ?)+{_LETTER}\)"
 )
+# A letter that stands for an unknown. "e" is the constant.
 _UNKNOWN = re.compile(r"(?<![a-zA-Z\\])[a-df-zA-Z]|\\(?:alpha|beta|theta|lambda)")
+# The sign of an inequality.
 _ORDER = r"(<|>|\\[lgn]e(?![a-z]))"
 _FLIPPED = {">": "<", r"\ge": r"\le"}
+# A multiple-choice letter, in brackets or bare, and the text after it.
 _CHOICE = re.compile(r"(?i:(?:option|choice) +)?(?:\( *([A-Ja-j]) *\)|([A-J]) *(?:[:.)]|$))(.*)")
 
 
 def same_answer(reference: str, given: str) -> bool:
+    """Returns whether two answers, as they were written, are equal."""
     if _INTEGER.fullmatch(reference) and _INTEGER.fullmatch(given):  # most answers, at once
         return int(reference) == int(given)
     reference, given = normalise(reference), normalise(given)
@@ -28,86 +35,108 @@ def same_answer(reference: str, given: str) -> bool:
 
 
 def _same(reference: str, given: str) -> bool:
+    """Returns whether two normalised answers are equal, as unions of intervals or as lists."""
     if reference == given:
         return True
-    (variable, region), (given_variable, given_region) = _region(reference), _region(given)
-    if variable or given_variable:
-        clash = variable and given_variable and variable != given_variable
-        return not clash and _paired(region, given_region)
-    if len(region) > 1:
-        return _paired(region, given_region)
-    expected, found = _members(without_thousands(reference)), _members(without_thousands(given))
+    variable, region = _region(reference)
+    given_variable, given_region = _region(given)
+    if variable and given_variable and variable != given_variable:
+        return False
+    if variable or given_variable or len(region) > 1:
+        return _same_in_any_order(region, given_region)
+    return _same_list(reference, given)
+
+
+def _same_list(reference: str, given: str) -> bool:
+    """Returns whether two answers are equal as lists. A single value is a list of one."""
+    expected = _items(without_thousands(reference))
+    found = _items(without_thousands(given))
     if len(expected) > 1 and len(found) == 1:
-        found = _members(given)  # "120,240" may be a list after all
+        found = _items(given)  # "120,240" may be a list after all
     if not expected or not 0 < len(found) <= _LONGEST_LIST:
         return False
-    brackets, parts = _tuple(_sides(expected[0])[1])
-    if len(expected) == 1 and brackets == "()" and len(found) > 1 and not _tuple(found[0])[0]:
-        unordered = given.startswith(r"\{") or " or " in given
-        return not unordered and _in_order(parts, _by_name(found) or found)
+    brackets, entries = _tuple(_name_and_value(expected[0])[1])
     if len(expected) == 1:
+        if brackets == "()" and len(found) > 1 and not _tuple(found[0])[0]:
+            # The tuple (1, 2) may be given as "1, 2" or as "x = 1, y = 2".
+            unordered = given.startswith(r"\{") or " or " in given
+            return not unordered and _same_in_order(entries, _sorted_by_name(found) or found)
         return all(_same_item(expected[0], each) for each in found)
-    if ordered := _by_name(expected):
-        return _in_order(ordered, _by_name(found) or _tuple(_sides(given)[1])[1] or found)
-    return _paired(expected, found)
+    if ordered := _sorted_by_name(expected):
+        given_in_order = _sorted_by_name(found) or _tuple(_name_and_value(given)[1])[1] or found
+        return _same_in_order(ordered, given_in_order)
+    return _same_in_any_order(expected, found)
 
 
-def _in_order(expected: Sequence[str], found: Sequence[str]) -> bool:
+def _same_in_order(expected: Sequence[str], found: Sequence[str]) -> bool:
     return len(expected) == len(found) and all(map(_same, expected, found))
 
 
-def _paired(expected: Sequence[str], found: Sequence[str]) -> bool:
-    """Whether they are equal in some order."""
+def _same_in_any_order(expected: Sequence[str], found: Sequence[str]) -> bool:
+    """Returns whether each expected item can be paired with an equal one of `found`."""
     if len(expected) != len(found):
         return False
-    left = list(found)
+    unpaired = list(found)
     for each in expected:
-        partner = next((other for other in left if _same_item(each, other)), None)
+        partner = next((other for other in unpaired if _same_item(each, other)), None)
         if partner is None:
             return False
-        left.remove(partner)
+        unpaired.remove(partner)
     return True
 
 
-def _members(text: str) -> list[str]:
-    """The items of a list or a set, with each ± written out."""
-    brackets, inside = bracketed(_sides(text)[1] if text.endswith(r"\}") else text)
-    items = split(inside if brackets in (r"\{\}", "{}") else text, _SEPARATOR)
+def _items(text: str) -> list[str]:
+    """Returns the items of a list or a set, with each ± written out as two items."""
+    may_be_set = _name_and_value(text)[1] if text.endswith(r"\}") else text
+    brackets, inside = bracketed(may_be_set)
+    written = split(inside if brackets in (r"\{\}", "{}") else text, _SEPARATOR)
     if brackets == r"\{\}":
-        items = list(dict.fromkeys(items))
-    signs = [("+", "-"), ("-", "+")]
-    return [
-        re.sub(r"\\pm ?", plus, re.sub(r"\\mp ?", minus, item))
-        for item in filter(None, items)
-        for plus, minus in signs[: 2 if re.search(r"\\(?:pm|mp)", item) else 1]
-    ]
+        written = list(dict.fromkeys(written))
+    items = []
+    for item in written:
+        if re.search(r"\\(?:pm|mp)", item):
+            for plus, minus in (("+", "-"), ("-", "+")):
+                items.append(re.sub(r"\\pm ?", plus, re.sub(r"\\mp ?", minus, item)))
+        elif item:
+            items.append(item)
+    return items
 
 
-def _by_name(items: list[str]) -> list[str]:
-    """In the order of their unknowns, if each has its own, as in "y = 2, x = 1"."""
-    names = {_sides(item)[0] for item in items}
-    several = len({name.partition("_")[0] for name in names}) > 1
-    named = several and "" not in names and len(names) == len(items)
-    return sorted(items, key=lambda item: item.lstrip("\\")) if named else []
+def _sorted_by_name(items: list[str]) -> list[str]:
+    """Returns items such as "y = 2, x = 1" sorted by unknown, or [] unless each has its own."""
+    names = {_name_and_value(item)[0] for item in items}
+    letters = {name.partition("_")[0] for name in names}
+    if len(letters) < 2 or "" in names or len(names) != len(items):
+        return []
+    return sorted(items, key=lambda item: item.lstrip("\\"))
 
 
 def _tuple(text: str) -> tuple[str, list[str]]:
-    """The brackets and entries of a tuple or an interval."""
+    """Returns the brackets and the entries of a tuple or an interval, or ("", [])."""
     brackets, inside = bracketed(re.sub(r"^[A-Z] ?(?=\(.*,)", "", text))  # the point P(3, 5)
-    parts = split(without_thousands(inside) if ", " in inside else inside, "[,;]")
-    if brackets and len(parts) == 1 and r"\{" not in brackets and (inner := _tuple(inside))[0]:
-        return inner
-    return (brackets, parts) if brackets and len(parts) > 1 else ("", [])
+    if not brackets:
+        return "", []
+    entries = split(without_thousands(inside) if ", " in inside else inside, "[,;]")
+    if len(entries) > 1:
+        return brackets, entries
+    if r"\{" in brackets:
+        return "", []
+    return _tuple(inside)  # as in ((1, 2))
 
 
 def _region(text: str) -> tuple[str, list[str]]:
-    """The parts of a union, with inequalities in one unknown as intervals; and that unknown."""
+    """Returns the unknown of a region, or "", and the parts whose union the region is.
+
+    Inequalities in one unknown become intervals.
+    """
+    # Of a set such as {x | x > 1}, only the condition matters.
     text = re.sub(r"^\\\{ ?[a-z] ?(?:\\in[^|:]*?)?(?:\||:|\\mid)(.*)\\\}$", r"\1", text).strip()
+    # The real line without one point.
     if match := re.fullmatch(r"\(-\\infty,\\infty\) ?(?:\\setminus|-) ?\\\{([^,]*)\\\}", text):
         return "", [rf"(-\infty, {match[1]})", rf"({match[1]}, \infty)"]
-    if match := re.fullmatch(rf"({_LETTER}) ?\\in(?![a-z]) ?+((?!\\\{{).*)", text):
+    if match := re.fullmatch(rf"({_LETTER}) ?\\in(?![a-z]) ?+((?!\\\{{).*)", text):  # x ∈ ...
         return match[1], split(match[2], r"\\cup")
-    if match := re.fullmatch(rf"({_LETTER}) ?\\ne ([^,]*)", text):
+    if match := re.fullmatch(rf"({_LETTER}) ?\\ne ([^,]*)", text):  # x ≠ ...
         return match[1], [rf"(-\infty, {match[2]})", rf"({match[2]}, \infty)"]
     variables, intervals = zip(*map(_interval, split(text, r",? \bor\b")), strict=True)
     if all(variables):
@@ -116,8 +145,12 @@ def _region(text: str) -> tuple[str, list[str]]:
 
 
 def _interval(text: str) -> tuple[str, str]:
-    """The unknown and its range in "x > 1", "1 < x < 2" or "x > 1 and x < 2". Else blanks."""
+    """Returns the unknown and its interval in "x > 1", "1 < x < 2" or "x > 1 and x < 2".
+
+    Both are "" for any other text.
+    """
     chains = [_ascending(part) for part in split(text, r"\band\b")]
+    # The lower bound goes first, and the upper bound is joined on where they share the unknown.
     chain, *rest = sorted(chains, key=lambda each: bool(re.fullmatch(_LETTER, each[0])))
     for upper in rest:
         chain = chain + upper[1:] if chain[-1] == upper[0] else [text]
@@ -127,20 +160,27 @@ def _interval(text: str) -> tuple[str, str]:
         chain = [r"-\infty", "<", *chain]
     if len(chain) != 5 or r"\ne" in chain or not re.fullmatch(_LETTER, chain[2]):
         return "", ""
-    low, above, variable, below, high = chain
-    return variable, f"{'(' if above == '<' else '['}{low}, {high}{')' if below == '<' else ']'}"
+    low, low_sign, variable, high_sign, high = chain
+    opening = "(" if low_sign == "<" else "["
+    closing = ")" if high_sign == "<" else "]"
+    return variable, f"{opening}{low}, {high}{closing}"
 
 
 def _ascending(text: str) -> list[str]:
-    """An inequality's sides and signs in turn, from the least."""
+    """Returns an inequality's sides and signs in turn, starting from the least side."""
     chain = split(text, _ORDER)
     if all(sign in _FLIPPED for sign in chain[1::2]):
         return [_FLIPPED.get(each, each) for each in reversed(chain)]
-    return [text] if _FLIPPED.keys() & chain else chain
+    if any(each in _FLIPPED for each in chain):  # its signs point both ways
+        return [text]
+    return chain
 
 
-def _sides(text: str) -> tuple[str, str]:
-    """The name that a value is given, if any, and the value, without the working that led to it."""
+def _name_and_value(text: str) -> tuple[str, str]:
+    """Returns the name that a value is given, or "", and the value without its working.
+
+    So "x = 2 + 3 = 5" gives ("x", "5").
+    """
     exact, *rounded = split(text, r"\\approx")
     if len(rounded) > 1 or len(split(text, _SEPARATOR)) > 1:
         return "", text
@@ -151,50 +191,82 @@ def _sides(text: str) -> tuple[str, str]:
         return "", exact
     if _NAME.fullmatch(sides[-1]) and number(sides[0]) is not None:
         sides.reverse()
-    name = sides.pop(0) if _NAME.fullmatch(sides[0]) or not sides[0] else ""
+    name = ""
+    if _NAME.fullmatch(sides[0]) or not sides[0]:
+        name = sides.pop(0)
     plain = [side for side in sides if number(side) is not None]
-    if len(set(map(number, plain))) > 1 or (not name and _UNKNOWN.search(sides[0])):
+    numbers_differ = len({number(side) for side in plain}) > 1
+    is_equation = not name and _UNKNOWN.search(sides[0])
+    if numbers_differ or is_equation:
         return "", text
-    return squash(name), plain[-1] if plain and is_arithmetic(sides[-1]) else sides[-1]
+    if plain and is_arithmetic(sides[-1]):
+        return squash(name), plain[-1]
+    return squash(name), sides[-1]
 
 
 def _same_item(reference: str, given: str) -> bool:
+    """Returns whether two items are equal: choices, relations, tuples, words or values."""
     if squash(reference) == squash(given) and "," not in reference:
         return True
-    if (choice := _CHOICE.fullmatch(reference)) and (choice[1] or choice[2]).isupper():
-        picked = _CHOICE.fullmatch(given.upper() if len(given) == 1 else _sides(given)[1])
-        if not picked or re.search(r"\b[A-J]\b|\bnot\b", picked[3]):
-            return False
-        return (picked[1] or picked[2]).upper() == (choice[1] or choice[2])
-    (name, value), (given_name, given_value) = _sides(reference), _sides(given)
+    if choice := _CHOICE.fullmatch(reference):
+        letter = choice[1] or choice[2]
+        if letter.isupper():
+            return _picks_choice(given, letter)
+    name, value = _name_and_value(reference)
+    given_name, given_value = _name_and_value(given)
     if "=" in value + given_value or (name and given_name and name != given_name):
         # For "x = 5", "2x = 10" is the question and not the answer.
         return number(value) is None and _same_relation(reference, given)
     if re.search(_ORDER, value + given_value):
         return _same_relation(reference, given)
-    (brackets, parts), (given_brackets, given_parts) = _tuple(value), _tuple(given_value)
-    if not name and len(order := re.findall("[a-z]+", given_name)) == len(given_parts):
-        given_parts = [part for _, part in sorted(zip(order, given_parts, strict=True))]
+    brackets, entries = _tuple(value)
+    given_brackets, given_entries = _tuple(given_value)
+    unknowns = re.findall("[a-z]+", given_name)
+    if not name and len(unknowns) == len(given_entries):  # "(y, x) = (2, 1)" is (1, 2)
+        given_entries = [entry for _, entry in sorted(zip(unknowns, given_entries, strict=True))]
+    if brackets != given_brackets:
+        return False
     if brackets == r"\{\}":
-        return brackets == given_brackets and _paired(parts, given_parts)
-    if brackets or given_brackets:
-        return brackets == given_brackets and _in_order(parts, given_parts)
-    worded = value.lower() == "no" or all(map(is_word, value.split()[-1:]))
-    if worded and squash(value).isalpha() and number(value) is None:
-        return _words(value) == _words(given_value)
+        return _same_in_any_order(entries, given_entries)
+    if brackets:
+        return _same_in_order(entries, given_entries)
+    if _is_phrase(value):
+        return _phrase_key(value) == _phrase_key(given_value)
     return same_value(value, given_value)
 
 
-def _words(text: str) -> str:
+def _picks_choice(given: str, letter: str) -> bool:
+    """Returns whether `given` picks this multiple-choice letter, with no other and no "not"."""
+    picked = _CHOICE.fullmatch(given.upper() if len(given) == 1 else _name_and_value(given)[1])
+    if not picked or re.search(r"\b[A-J]\b|\bnot\b", picked[3]):
+        return False
+    return (picked[1] or picked[2]).upper() == letter
+
+
+def _is_phrase(value: str) -> bool:
+    """Returns whether a value is words, such as "no" or "the left side", and not maths."""
+    ends_in_word = value.lower() == "no" or all(is_word(last) for last in value.split()[-1:])
+    return ends_in_word and squash(value).isalpha() and number(value) is None
+
+
+def _phrase_key(text: str) -> str:
+    """Returns a phrase without its case, its spaces or a leading article."""
     return squash(re.sub(r"^(?:an?|the) ", "", text.casefold()))
 
 
 def _same_relation(reference: str, given: str) -> bool:
-    """Whether one equation or inequality is a multiple of the other."""
-    expected, found = (
-        split(text, "(=)") if "=" in text else _ascending(text) for text in (reference, given)
-    )
-    if not (len(expected) == len(found) == 3 and expected[1] == found[1]):
+    """Returns whether one equation or inequality is a multiple of the other."""
+    expected, found = _sides_and_signs(reference), _sides_and_signs(given)
+    if len(expected) != 3 or len(found) != 3:
         return False
-    differences = (f"{left}-({right})" for left, _, right in (expected, found))
-    return same_expression("equation" if found[1] in ("=", r"\ne") else "inequality", *differences)
+    left, sign, right = expected
+    given_left, given_sign, given_right = found
+    if sign != given_sign:
+        return False
+    relation = "equation" if sign in ("=", r"\ne") else "inequality"
+    return same_expression(relation, f"{left}-({right})", f"{given_left}-({given_right})")
+
+
+def _sides_and_signs(text: str) -> list[str]:
+    """Returns the sides of an equation or an inequality, with its signs between them."""
+    return split(text, "(=)") if "=" in text else _ascending(text)

@@ -7,11 +7,12 @@ from marsjax.graders.math.answers import same_answer
 from marsjax.graders.math.replies import final_answers
 from marsjax.services.workers import DeadlineMissed
 
+# Marks a reference that is a whole solution, from which the answer must be taken.
 _WORKED_SOLUTION = re.compile(r"\\boxed|####|\nA:")
 
 
 def grade_math(response: str, reference: str | Sequence[str]) -> bool:
-    """Whether the final answer in `response` equals `reference`, or any one of several.
+    """Returns whether the final answer in `response` equals `reference`, or any one of several.
 
     Equality is exact. Thinking is not graded, a hedge is wrong, and so is an answer that
     cannot be settled within the worker's limits. Safe from any thread.
@@ -31,8 +32,10 @@ def grade_math(response: str, reference: str | Sequence[str]) -> bool:
 
 
 def _matches(readings: list[str], reference: str) -> bool:
+    """Returns whether any reading of the reply's answer equals one reference."""
     if _WORKED_SOLUTION.search(reference):
-        reference = next(iter(final_answers(reference)), "")
+        answers = final_answers(reference)
+        reference = answers[0] if answers else ""
     try:
         return any(same_answer(reference, given) for given in readings)
     except DeadlineMissed:

@@ -7,6 +7,7 @@ import unicodedata
 LONGEST = 4000  # characters in an answer
 _DEEPEST = 16  # brackets within brackets
 
+# Unicode symbols, and their LaTeX or ASCII spellings.
 _SYMBOLS = str.maketrans(
     dict.fromkeys("\u2212\u2010\u2011\u2012\u2013", "-")
     | dict.fromkeys("\u00d7\u00b7\u22c5\u2219", r"\cdot ")
@@ -15,30 +16,47 @@ _SYMBOLS = str.maketrans(
     | {"≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "≈": r"\approx ", "∈": r"\in ", "º": "°"}
     | {"√": r"\sqrt ", "∛": r"\sqrt[3]", "∅": r"\emptyset ", "⟨": "(", "⟩": ")", "。": "."}
 )
+# A pair of braces and its content, nested up to three deep.
 GROUP = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+\}"
+# One argument of a LaTeX command: a group, a command or a character.
 _ARGUMENT = rf"\s*+({GROUP}|\\[a-zA-Z]++|\w)"
+# A command that changes only how its argument looks.
 _WRAPPER = re.compile(
     r"\\(?:text(?:bf|it|rm|normal|sf|tt)?|math(?:rm|bf|it|sf)|mbox|operatorname|boldsymbol"
     rf"|boxed|fbox|underline)\s*+({GROUP})"
 )
-_LETTERED = "m:meter s:second h:hour g:gram L:liter N:newton J:joule V:volt W:watt K:kelvin"
-UNIT_LETTERS = dict(each.split(":") for each in _LETTERED.split())
+UNIT_LETTERS = {
+    "m": "meter",
+    "s": "second",
+    "h": "hour",
+    "g": "gram",
+    "L": "liter",
+    "N": "newton",
+    "J": "joule",
+    "V": "volt",
+    "W": "watt",
+    "K": "kelvin",
+}
 # A letter after a value is an unknown, unless it is set upright.
 _UNIT_LETTER = re.compile(
     rf"((?:\d|\}}|\\pi)(?:\\[, ]| )*+\\(?:text|mathrm|mbox)\{{ *+)([{''.join(UNIT_LETTERS)}])\b"
 )
+# Patterns and their replacements, applied in order.
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
+        # Layout: line breaks, delimiters, fonts, colours and spaces.
         (r"\\\\", r"\\row "),
         (r"\\\$", "¤"),  # a dollar, as against the "$" that opens maths
         (r"\\(?:left|right|[bB]igg?[lr]?|displaystyle|rm|bf)(?![a-z])|\\[()\[\]!]|\$|`", ""),
         (r"\\(?:text)?color\{\w+\}|^\s*\*+|\*+[\s.]*$", ""),
         (r"\\[,;: ]|\\q?quad|\s", " "),
         (r" +", " "),
+        # Thousands separators, then a decimal comma.
         (r"(?<=\d)\{,\} ?(?=\d{3}(?!\d))", ""),
         (r"(?<![\d.^_])[1-9]\d{0,2}(?: \d{3})+(?!\d)", lambda m: m[0].replace(" ", "")),
         (r"(?<=\d)\{,\}(?=\d)", "."),
+        # Commands and phrases that have a more usual spelling, or add nothing.
         (r"(?<![^{])([^{}]*)\\over(?![a-z])([^{}]*)", r"\\frac{\1}{\2}"),
         (r"\\[lc]?dots", "..."),
         (r"(?i)^ ?(?:the )?(?:final )?answer(?: is\b ?:?| ?:)", ""),
@@ -56,25 +74,29 @@ _REWRITES = [
         (r"\\([lr])brace", lambda m: r"\{" if m[1] == "l" else r"\}"),
         (r"\\(?:lor|vee)\b", " or "),
         (r"\\(?:land|wedge)\b", " and "),
+        # Functions, constants and sets that are written as words.
         (r"(?<![\\a-zA-Z])(sqrt|pi|sin|cos|tan|log|ln)(?![a-z])", r"\\\1"),
         (r"(?<![\\a-zA-Z])inf(?:inity)?\b", r"\\infty"),
         (r"(?i)\\varnothing|\\\{ ?\\\}|(?:the )?empty set|no (?:real )?solutions?", r"\\emptyset"),
         (r"(?i)\\mathbb ?\{?R\}?|all real(?: number)?s", r"(-\\infty,\\infty)"),
+        # Braces around every argument of a root, a power, a subscript or a fraction.
         (r"(\\sqrt(?:\[\d+\])?|\^) ?\(([^()]*)\)", r"\1{\2}"),
         (r"(\\sqrt(?:\[\d+\])?|\^) ?(-?\d+(?:\.\d+)?|\\pi|[a-zA-Z])", r"\1{\2}"),
         (r"_ ?(\d+|[a-zA-Z])", r"_{\1}"),
         (rf"\\frac(?={_ARGUMENT})\s*+(\\[a-zA-Z]++|\w)", r"\\frac{\2}"),
         (rf"(\\frac\s*+{GROUP})\s*+(\\[a-zA-Z]++|\w)", r"\1{\2}"),
+        # A matrix as a tuple, no full stop, and ]0, 1[ as (0, 1).
         (r"\\begin\{([pb]matrix|array)\}(?:\{[lcr]+\})?(.*?)\\end\{\1\}", lambda m: _matrix(m[2])),
         (r"(?<!\.)\.$", ""),
         (r"^\](?=.*,)|(?<=[^\\])\[$", lambda m: "(" if m[0] == "]" else ")"),
     ]
 ]
+# A number with thousands separators, as in "1,200,000".
 _THOUSANDS = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!\d|,\d)")
 
 
 def normalise(text: str) -> str:
-    """Empty if the text is too long or too deeply nested to be an answer."""
+    """Returns `text` in the standard spelling, or "" if it is too long or too deeply nested."""
     if len(text) > LONGEST or max(_depths(text), default=0) > _DEEPEST:
         return ""
     # NFKC alone would turn 2² into 22, and 1½ into 11/2.
@@ -82,6 +104,7 @@ def normalise(text: str) -> str:
     text = re.sub("[\u2080-\u2089]+", r"_{\g<0>}", text)
     text = re.sub("[\u00bc-\u00be\u2150-\u215e]", r" \g<0>", text).translate(_SYMBOLS)
     text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS)
+    # Drops the LaTeX spacing after a thousands separator.
     text = re.sub(r"(?<=\d),\\(?:! ?|(,))(?=\d{3})", r"\1", text)
     text = _UNIT_LETTER.sub(lambda match: match[1] + UNIT_LETTERS[match[2]], text)
     while _WRAPPER.search(text):
@@ -92,18 +115,23 @@ def normalise(text: str) -> str:
 
 
 def _matrix(body: str) -> str:
-    """A tuple of rows, so that a column equals a tuple."""
+    """Returns a matrix as a tuple of rows, so that a column equals a tuple."""
     rows = [row.replace("&", ", ") for row in body.split(r"\row") if row.strip()]
-    return "({})".format(", ".join(f"({row})" if "&" in body else row for row in rows))
+    if "&" in body:
+        rows = [f"({row})" for row in rows]
+    return f"({', '.join(rows)})"
 
 
 def _depths(text: str) -> list[int]:
-    """The depth after each character. Kinds of bracket are not told apart, because of [0, 1)."""
+    """Returns the bracket depth after each character.
+
+    Kinds of bracket are not told apart, because of [0, 1).
+    """
     return list(itertools.accumulate((each in "([{") - (each in ")]}") for each in text))
 
 
 def split(text: str, separator: str) -> list[str]:
-    """Like `re.split`, outside all brackets. A separator with a group is kept."""
+    """Splits like `re.split`, but only outside all brackets. A separator with a group is kept."""
     depths, parts, start = _depths(text), [], 0
     for match in re.finditer(separator, text):
         if depths[match.start()] == 0:
@@ -113,7 +141,7 @@ def split(text: str, separator: str) -> list[str]:
 
 
 def bracketed(text: str) -> tuple[str, str]:
-    """The pair of brackets around the whole text, if there is one, and what is inside."""
+    """Returns the pair of brackets around the whole text, or "", and what is inside them."""
     match = re.fullmatch(r"(\\\{|[(\[{])(.*?)(\\\}|[)\]}])", text)
     if match and min(_depths(match[2]), default=0) >= 0:
         return match[1] + match[3], match[2].strip()
@@ -121,12 +149,12 @@ def bracketed(text: str) -> tuple[str, str]:
 
 
 def without_thousands(text: str) -> str:
-    """Brackets are left alone, since (1,200) is a pair."""
+    """Removes thousands separators, unless there are brackets, since (1,200) is a pair."""
     if re.search(r"[(\[]|\\\{", text):
         return text
     return _THOUSANDS.sub(lambda match: match[0].replace(",", ""), text)
 
 
 def squash(text: str) -> str:
-    """Without the spaces that mean nothing."""
+    """Removes every space that is not between two digits, since those mean nothing."""
     return re.sub(r"(?<![\d ]) +| +(?![\d ])", "", text)

@@ -15,6 +15,7 @@ POOL = WorkerPool("marsjax.graders.math.worker", min(8, os.cpu_count() or 1), de
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 1000}
 _SCALES |= {"million": 10**6, "billion": 10**9, "trillion": 10**12}
 _NUMERALS = "zero one two three four five six seven eight nine ten eleven twelve".split()
+# Each spelling of a unit, and its standard spelling, which is the first of its group.
 _UNITS = {
     name: names.split("/")[0]
     for names in (
@@ -38,12 +39,19 @@ QUALIFIER = "|".join(
 )
 """The words of running text that belong to the number before them."""
 
+# What may be a unit at the end of a value: words or a sign, perhaps with powers.
 _UNIT = re.compile(r"(?:(?<![a-zA-Z\\])[a-zA-Z]++\.?|[°%¢€¤])(?:[a-zA-Z °/.'-]|\^\{-?\d\})*+$")
 _DECIMAL = r"(?:\d++\.?\d*+|\.\d++)"
+# The repeating digits of a decimal: under a bar, in brackets, or under dots.
+_REPEATING = r"\\(?:overline|bar)\{?(\d+)\}?|\((\d+)\)|\\dot\{?(\d)\}?(?:(\d*)\\dot\{?(\d)\}?)?"
+# What the worker's parser would misread: words, bases, adjacent numbers, and strange characters.
+_MISREAD = re.compile(r"[a-zA-Z]{4}|\d_|\d +[\d.]|\.\d*\.|[^-+/^_!|.\w (){}\[\]]")
 
 
 def same_value(reference: str, given: str) -> bool:
-    (reference, unit), (given, given_unit) = _measure(reference), _measure(given)
+    """Returns whether two values are equal, with their units. A unit may be left out."""
+    reference, unit = _split_unit(reference)
+    given, given_unit = _split_unit(given)
     if unit and given_unit and unit != given_unit:
         return False
     if {unit, given_unit} == {"°", ""} and r"\pi" in reference:
@@ -59,63 +67,74 @@ def same_value(reference: str, given: str) -> bool:
 
 
 def _same_amount(reference: str, given: str) -> bool:
+    """Returns whether two values without units are equal."""
     if squash(reference) == squash(given):
         return True
-    if based := re.fullmatch(r"0*([\dA-F]+) ?(_\{\d+\})", reference):
-        return squash(given).lstrip("0").upper() in (based[1], based[1] + based[2])
+    if in_base := re.fullmatch(r"0*([\dA-F]+) ?(_\{\d+\})", reference):  # as in 1011_{2}
+        digits, base = in_base.groups()
+        return squash(given).lstrip("0").upper() in (digits, digits + base)
     expected, found = number(reference), number(given)
     if expected is not None and found is not None:
         return expected == found
     if expected is not None and is_arithmetic(given):
         return False  # or echoing the question would earn the reward
-    return same_expression("value", _exact(reference, expected), _exact(given, found))
+    return same_expression("value", _as_fraction(reference, expected), _as_fraction(given, found))
 
 
 def same_expression(relation: str, reference: str, given: str) -> bool:
-    """Asks the worker, unless either is something that its parser would misread."""
+    """Returns whether the worker proves two expressions equal; False if it would misread one.
+
+    `relation` is "value", "equation" or "inequality", as `worker.equal` describes.
+    """
     for text in (reference, given):
-        bare = re.sub(r"\\[a-zA-Z]+", "+", text)
-        if not text or re.search(r"[a-zA-Z]{4}|\d_|\d +[\d.]|\.\d*\.|[^-+/^_!|.\w (){}\[\]]", bare):
+        without_commands = re.sub(r"\\[a-zA-Z]+", "+", text)
+        if not text or _MISREAD.search(without_commands):
             return False
     return POOL.run(relation, reference, given)
 
 
-def _exact(text: str, value: Fraction | None) -> str:
-    """Mixed numbers and the like are spelt out. Decimal has no limit on digits, as str has."""
+def _as_fraction(text: str, value: Fraction | None) -> str:
+    """Returns `value` as a LaTeX fraction, or `text` if there is no value.
+
+    That spells out mixed numbers and the like. Decimal has no limit on digits, as str has.
+    """
     if value is None:
         return text
     return rf"\frac{{{Decimal(value.numerator)}}}{{{Decimal(value.denominator)}}}"
 
 
 def is_arithmetic(text: str) -> bool:
-    """Whether it has plain numbers and the four operations alone."""
+    """Returns whether `text` has only plain numbers and the four operations."""
     return bool(re.fullmatch(r"(?:[-+/\d. (){}\[\]]|\\(?:cdot|div|frac))++", text))
 
 
 def is_word(text: str) -> bool:
-    """As against a product of letters, such as "xy" or "abc"."""
-    sayable = len(text) > 2 and not set(text.lower()).isdisjoint("aeiouy")
-    return text.isalpha() and sayable and text.lower() not in string.ascii_lowercase
+    """Returns whether `text` is a word, and not a product of letters such as "xy" or "abc"."""
+    has_vowel = not set(text.lower()).isdisjoint("aeiouy")
+    is_alphabet_run = text.lower() in string.ascii_lowercase
+    return text.isalpha() and len(text) > 2 and has_vowel and not is_alphabet_run
 
 
-def _measure(text: str) -> tuple[str, str]:
-    """The amount, and its unit in a standard spelling."""
+def _split_unit(text: str) -> tuple[str, str]:
+    """Returns a value's amount, and its unit in a standard spelling, or "" if it has none."""
+    # A leading currency sign is moved behind a newline, and cut off there.
     text, _, currency = re.sub(r"^(-?) ?([¤€£¥]) ?(.*)", r"\1\3\n\2", text).partition("\n")
     match = _UNIT.search(text)
-    if not match or not (amount := text[: match.start()].strip()) or amount[-1] in "+-/^_":
+    if not match:
         return text, currency
-    tail = re.sub(r"\b([ap])\.m\b", r"\1m", match[0].lower()).replace("/", " per ")
-    tail = re.sub(r"(\w+) ?(?:\^\{2\}|squared)", r"sq \1", tail).replace("mph", "mi per h")
-    tail = re.sub(r"(\w+) ?(?:\^\{3\}|cubed)", r"cu \1", tail)
-    words = re.findall(r"[a-z]+|[^\s.]", tail)
+    amount = text[: match.start()].strip()
+    if not amount or amount[-1] in "+-/^_":
+        return text, currency
+    words = _unit_words(match[0])
     while words and words[0] in _SCALES and (value := number(amount)) is not None:
-        amount = _exact(amount, value * _SCALES[words.pop(0)])
-    first, spaced = re.findall(r"[a-zA-Z]+|.", match[0])[0], text[match.start() - 1] == " "
+        amount = _as_fraction(amount, value * _SCALES[words.pop(0)])
+    first = re.findall(r"[a-zA-Z]+|.", match[0])[0]
+    after_space = text[match.start() - 1] == " "
     if first in UNIT_LETTERS:
-        is_unit = spaced and number(amount) is not None
+        is_unit = after_space and number(amount) is not None
     else:
-        known = len(first) > 1 and not _UNITS.keys().isdisjoint([first.lower(), first.rstrip("s")])
-        is_unit = known or not first.isalpha() or (spaced and is_word(first))
+        known = len(first) > 1 and (first.lower() in _UNITS or first.rstrip("s") in _UNITS)
+        is_unit = known or not first.isalpha() or (after_space and is_word(first))
     if not is_unit or any(re.fullmatch(_NO_UNIT, word) for word in words):
         return text, currency
     if first == "%":
@@ -124,32 +143,57 @@ def _measure(text: str) -> tuple[str, str]:
     return amount, currency or " ".join(_UNITS.get(stem, stem) for stem in stems)
 
 
+def _unit_words(unit: str) -> list[str]:
+    """Returns a unit as words, so that "m^{2}/s" gives sq, m, per, s, and "p.m." gives pm."""
+    unit = re.sub(r"\b([ap])\.m\b", r"\1m", unit.lower()).replace("/", " per ")
+    unit = re.sub(r"(\w+) ?(?:\^\{2\}|squared)", r"sq \1", unit).replace("mph", "mi per h")
+    unit = re.sub(r"(\w+) ?(?:\^\{3\}|cubed)", r"cu \1", unit)
+    return re.findall(r"[a-z]+|[^\s.]", unit)
+
+
 def number(text: str) -> Fraction | None:
-    """The value of an integer, decimal, fraction, mixed number or scientific notation."""
-    if re.fullmatch(_DECIMAL, text := text.strip()):
+    """Returns the exact value of a plain number, or None if `text` is anything else.
+
+    That is an integer, a decimal, a fraction, a mixed number or scientific notation.
+    """
+    text = text.strip()
+    if re.fullmatch(_DECIMAL, text):
         return Fraction(Decimal(text))
     brackets, inside = bracketed(text)
     if brackets in ("()", "{}"):
         return number(inside)
     if text.lower() in _NUMERALS:
         return Fraction(_NUMERALS.index(text.lower()))
-    if match := re.fullmatch(r"([-+]) ?([^-+ ].*)", text):
-        value = number(match[2])
-        return value and (-value if match[1] == "-" else value)
-    if match := re.fullmatch(r"(\d++) ?(\\frac ?\{\d+\} ?\{\d+\}|(?<= )\d+/\d+)", text):
-        part = number(match[2])
-        return Fraction(Decimal(match[1])) + part if part and part < 1 else None
+    if signed := re.fullmatch(r"([-+]) ?([^-+ ].*)", text):
+        value = number(signed[2])
+        if value is None:
+            return None
+        return -value if signed[1] == "-" else value
+    if mixed := re.fullmatch(r"(\d++) ?(\\frac ?\{\d+\} ?\{\d+\}|(?<= )\d+/\d+)", text):
+        part = number(mixed[2])
+        if not part or part >= 1:
+            return None
+        return Fraction(Decimal(mixed[1])) + part
     text = squash(text)
-    if match := re.fullmatch(rf"\\frac({GROUP})({GROUP})|([\d.]+)/(-?[\d.]+)", text):
-        top, bottom = number(match[1] or match[3]), number(match[2] or match[4])
-        return top / bottom if top is not None and bottom else None
-    if match := re.fullmatch(rf"({_DECIMAL})(?:[eE]|\\cdot10\^\{{)([-+]?\d{{1,4}})\}}?", text):
-        return Fraction(Decimal(f"{match[1]}e{match[2]}"))
-    if len(text) < 40:  # 0.333... or 0.1818...
+    if fraction := re.fullmatch(rf"\\frac({GROUP})({GROUP})|([\d.]+)/(-?[\d.]+)", text):
+        numerator = number(fraction[1] or fraction[3])
+        denominator = number(fraction[2] or fraction[4])
+        if numerator is None or not denominator:
+            return None
+        return numerator / denominator
+    if scientific := re.fullmatch(rf"({_DECIMAL})(?:[eE]|\\cdot10\^\{{)([-+]?\d{{1,4}})\}}?", text):
+        return Fraction(Decimal(f"{scientific[1]}e{scientific[2]}"))
+    return _repeating_decimal(text)
+
+
+def _repeating_decimal(text: str) -> Fraction | None:
+    """Returns the value of a decimal such as 0.(3), 0.333... or 0.1818..., or None."""
+    if len(text) < 40:  # writes 0.1818... as 0.(18)
         text = re.sub(r"(\.\d*?)(?:(\d)\2{2,}|(\d{2,}?)\3+)\.\.\.$", r"\1(\2\3)", text)
-    repeating = r"\\(?:overline|bar)\{?(\d+)\}?|\((\d+)\)|\\dot\{?(\d)\}?(?:(\d*)\\dot\{?(\d)\}?)?"
-    if match := re.fullmatch(rf"(\d*+\.(\d*+))(?:{repeating})", text):
-        cycle = "".join(filter(None, match.groups()[2:]))
-        rest = Fraction(Decimal(cycle)) / (10 ** len(cycle) - 1) / 10 ** len(match[2])
-        return Fraction(Decimal(f"0{match[1]}")) + rest
-    return None
+    match = re.fullmatch(rf"(\d*+\.(\d*+))(?:{_REPEATING})", text)
+    if not match:
+        return None
+    head, fixed_digits, *cycle_parts = match.groups(default="")
+    cycle = "".join(cycle_parts)
+    tail = Fraction(Decimal(cycle)) / (10 ** len(cycle) - 1) / 10 ** len(fixed_digits)
+    return Fraction(Decimal(f"0{head}")) + tail

@@ -1,6 +1,7 @@
 """Finding the final answer in a reply: in boxes, after a marker, or as the last number.
 
 A reply may be hostile and long, so a pattern is either linear or run on a short stretch.
+In the examples, square brackets mark the answer that was found.
 """
 
 import itertools
@@ -11,10 +12,12 @@ from marsjax.graders.math.numbers import QUALIFIER
 
 _NEAR = 120  # characters either side of an answer in which a hedge counts
 
+# The start of a box, with its content if that has no braces around it; or a brace.
 _BOX_OR_BRACE = re.compile(
     r"(?P<box>\\(?:boxed|fbox|framebox)(?![a-z])\s*+)"
     r"(?:\{|(?P<bare>[-\d\\A-E](?:[^\s${}]|\{[^\s{}]*+\})*+))?|\\[\\{}]|[{}]"
 )
+# What announces an answer: "A:", "####", "<answer>", "the answer is" and the like.
 _MARKER = re.compile(
     r"^[ \t]*+A:|(?<!#)####(?!#| *+[*a-z]{3}| *+\d++\. [a-z*])|<answer>"
     r"|\b(?:answer|(?:correct|right) (?:option|choice))"
@@ -22,6 +25,7 @@ _MARKER = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _SENTENCE_END = re.compile(r"\n|(?<=[.?])(?<!\b[A-E]\.)(?<!\.\.)\s|</answer>|$")
+# Words and punctuation, which end a stretch of maths. What `maths` matches does not.
 _PROSE = re.compile(
     r"(?P<maths>\$\$[^$]++\$\$|\$(?![\d.,]++ +[a-z]{2})[^$]++\$(?!\d)|\\[(\[].{1,400}?\\[)\]]"
     r"|\\(?:text\w*+|math\w++|mbox|begin|end)\{[^{}]*+\}|\\[a-zA-Z]++"
@@ -30,28 +34,36 @@ _PROSE = re.compile(
     r"|[a-zA-Z]{2,}+(?:['\u2019][a-z]++)?|\b(?:I|a(?= [a-z]{2}))\b|: |>>|[?;\"\u2014\u4e00-\u9fff]"
     r"|(?<=\d) ++(?=\d)| (?=\((?:[a-z]{2}|i\.e))|,(?= \d++ [a-z]{2})"
 )
+# What shows that a stretch holds a value: a digit, a symbol, a command or $...$.
 _VALUE = re.compile(r"[\d\u00bc-\u00be\u2150-\u215e\u03c0\u221e]|\\[a-z(\[]|\$.+\$")
+# What joins two values into one list.
 _JOINER = re.compile(r",? *+(?:and|or) *+")
+# The units and scales after a number.
 _QUALIFIERS = re.compile(rf"(?: ?(?:{QUALIFIER})\b(?:\^\d|/[a-z]++|[\u00b2\u00b3])?)*+", re.I)
 
+# Words and marks that may stand between a hedge and its answer.
 _FILLER = (
     r"(?:[\s$*:,(\[\\]|\b(?:the|final|correct|answer|result|is|it|it's|be|equals?|to|exactly|else"
     r"|think|believe|sure|that|whether|if|also|even|maybe|perhaps|possibly"
     r"|could|might|may|can|should|would|say)\b)*+"
 )
+# Words that offer an alternative, that make a value a bound, and that deny it.
 _MAYBE = r"\b(?:or|maybe|perhaps|possibly|alternatively|might|(?:could|may|can)(?= be| also))\b"
 _BOUND = r"\b(?:at (?:least|most)|than|up to|over|under|above|below|between|either|exceeds)"
 _NOT = (
     r"\b(?:not|never|cannot|nor|doubt|unlikely|unsure|except|(?:any|every)thing but"
     r"|rul(?:e[sd]?|ing) out|(?:reject|exclud|eliminat)\w+|(?:wrong|incorrect|false) (?:to|that))"
 )
+# Text before an answer that denies it: "it is not [15]".
 _DENIED = re.compile(rf"(?:{_NOT}|n['\u2019]t|\\neq?|\u2260){_FILLER}$", re.IGNORECASE)
+# Text before an answer that makes it a guess or a bound: "maybe [15]", "at least [15]".
 _DOUBTED = re.compile(
     rf"(?:{_MAYBE}|{_BOUND}|\bbetween \S+ and|\d to){_FILLER}$"
     r"|(?:\d[^.\n\d]{0,20}\b(?:or|others say)|\b(?:maybe|perhaps|possibly|might|doubt|not sure))\b"
     r"(?:(?!\b(?:so|thus|hence|therefore)\b)[^.?!\n])*+$",
     re.IGNORECASE,
 )
+# Another answer just before this one: "12 or [15]".
 _RIVAL_BEFORE = re.compile(rf"(?<![\w.])(-?[\d./]*\d|\b[A-E])[\s$,]+(?:or|OR)\b{_FILLER}$")
 _ANY_MARKER = r"(?:####|A:|(?:the |final )*+answer(?: is:?|:))"
 _LISTED_BEFORE = re.compile(  # "1 2 3 [4]", or a line for each; but "118 000" is one number
@@ -59,28 +71,36 @@ _LISTED_BEFORE = re.compile(  # "1 2 3 [4]", or a line for each; but "118 000" i
     rf"(?:{_ANY_MARKER}[ *$]*+)?$",
     re.I,
 )
+# What may close the maths around an answer.
 _CLOSERS = r"(?:[\s$*]|\\[)\]])*+"
+# Another answer just after this one: "[15], or maybe 16".
 _RIVAL_AFTER = re.compile(
     rf"{_CLOSERS}(?P<unit>(?!or\b)[a-z]++)?[\s,.;(]*+(?:but |(?:al)?though )?(?:it )?{_MAYBE}"
     rf"{_FILLER}(?P<rival>-?\d[\d./]*+\\?%?|(?-i:[A-E])\b|(?:more|less|fewer)\b)"
     r"\$?(?: (?P<other_unit>[a-z]++))?",
     re.IGNORECASE,
 )
+# A change of mind: "[15]. Wait, it is 16".
 _SECOND_THOUGHT = re.compile(
     rf"\b(?:wait|actually|no|sorry|rather)\b\W*+(?:it|I mean|make that){_FILLER}(-?\d[\d./]*+)",
     re.I,
 )
+# Another answer under a condition: "[15] if it rains, otherwise 16".
 _CONDITION = re.compile(
     r"[^.\n]*?\b(?:if|unless|otherwise|or|maybe|perhaps)\b[^.\n]*?(-?\d[\d./]*+)"
 )
+# Text after an answer that takes it back: "[15] is wrong".
 _WITHDRAWN = re.compile(
     rf"^{_CLOSERS}(?:is(?: not|n't) (?:the|right|correct)|(?:is|was) (?:wrong|incorrect))"
     r"|\b(?:that|this|which|it)(?:'s| is| was) (?:wrong|incorrect|not (?:right|correct))"
     r"|\b(?:cannot|can't|not sure|don't know)(?: tell| decide| say)? which",
     re.IGNORECASE,
 )
+# A word that shows that a later answer replaces an earlier one.
 _CORRECTION = re.compile(r"\b(?:wait|actually|no|wrong|mistake|correct\w*|instead|final)\b", re.I)
+# A gap between two boxes that only joins them: punctuation, "and" or a variable.
 _ONLY_JOINS = re.compile(r"(?![\s$]*=)(?:\\(?:q?quad|text)|\W|\band\b|\b\w(?:_\w)?\b)*+")
+# A multiple-choice letter that starts a sentence. The article "A" is not one.
 _CHOICE = re.compile(
     r"(?:[Oo]ption |[Cc]hoice )?(?!A (?!or|and|is|because|since)[a-z])"
     r"(\(?[A-E]\)?)(?=[:.,)*]| [^-+=]|$)"
@@ -88,7 +108,10 @@ _CHOICE = re.compile(
 
 
 def final_answers(reply: str) -> list[str]:
-    """The readings of the answer, of which any may match. Rival answers come as one list."""
+    """Returns the readings of a reply's final answer, of which any may match.
+
+    Rival answers come as one list, so that a hedge does not equal a single value.
+    """
     boxes = _boxes(reply)
     if boxes is None:
         return []
@@ -97,24 +120,37 @@ def final_answers(reply: str) -> list[str]:
 
 
 def _boxes(reply: str) -> list[tuple[int, int, str]] | None:
-    """The start, end and content of each outermost box. None if the last is cut off or blank."""
-    boxes, depth, start, inside, seen = [], 0, 0, 0, False
+    """Returns the start, end and content of each outermost box.
+
+    Returns None if the last box is cut off, or if all are blank and no marker follows them.
+    """
+    boxes = []
+    depth = box_start = content_start = 0
+    any_opened = False
     for token in _BOX_OR_BRACE.finditer(reply):
         opens = token[0].endswith("{") and token[0] != "\\{"
         if depth:
-            depth += opens - (token[0] == "}")
-            if not depth and (content := reply[inside : token.start()].strip()):
-                boxes.append((start, token.end(), content))
+            if opens:
+                depth += 1
+            elif token[0] == "}":
+                depth -= 1
+            if not depth and (content := reply[content_start : token.start()].strip()):
+                boxes.append((box_start, token.end(), content))
         elif token["bare"]:
-            boxes.append((*token.span(), token["bare"]))
+            boxes.append((token.start(), token.end(), token["bare"]))
         elif token["box"] and opens:
-            depth, (start, inside), seen = 1, token.span(), True
-    if depth or (seen and not boxes and not _MARKER.search(reply, inside)):
+            depth, any_opened = 1, True
+            box_start, content_start = token.span()
+    if depth or (any_opened and not boxes and not _MARKER.search(reply, content_start)):
         return None
     return boxes
 
 
 def _boxed(reply: str, boxes: list[tuple[int, int, str]]) -> list[str]:
+    """Returns two readings: the last run of adjacent boxes, and all the boxes.
+
+    There are none if the reply denies or withdraws its answer.
+    """
     first, end, last = boxes[-1]
     answers = [last]
     for start, stop, content in reversed(boxes[:-1]):
@@ -130,15 +166,22 @@ def _boxed(reply: str, boxes: list[tuple[int, int, str]]) -> list[str]:
         return []
     rivals = _rivals(before, after[:_NEAR])
     if _CORRECTION.search(after) and _MARKER.search(after):
-        rivals += filter(_VALUE.search, [_unboxed(after)])
+        corrected = _unboxed(after)
+        if _VALUE.search(corrected):
+            rivals.append(corrected)
     # The parts of a list may be boxed far apart. For one value, all boxes would have to agree.
-    readings = answers[::-1], [content for _, _, content in boxes]
-    return [" or ".join([", ".join(dict.fromkeys(each)), *rivals]) for each in readings]
+    readings = []
+    for parts in (answers[::-1], [content for _, _, content in boxes]):
+        listed = ", ".join(dict.fromkeys(parts))
+        readings.append(" or ".join([listed, *rivals]))
+    return readings
 
 
 def _rivals(before: str, after: str) -> list[str]:
-    """The other answers on offer in "12 or [15], or maybe 16"."""
-    rivals = [earlier[1]] if (earlier := _RIVAL_BEFORE.search(before)) else []
+    """Returns the other answers on offer around one, as in "12 or [15], or maybe 16"."""
+    rivals = []
+    if earlier := _RIVAL_BEFORE.search(before):
+        rivals.append(earlier[1])
     if later := _RIVAL_AFTER.match(after):
         units = later["unit"], later["other_unit"]
         if not all(units) or units[0] == units[1]:  # "90 minutes, or 1.5 hours" is no hedge
@@ -147,42 +190,68 @@ def _rivals(before: str, after: str) -> list[str]:
 
 
 def _unboxed(reply: str) -> str:
-    """What follows the last marker; failing that, the last value, with its sum or its list."""
-    for marker in list(_MARKER.finditer(reply))[-1:]:
-        start = len(reply) - len(reply[marker.end() :].lstrip(" \t\r\n:*"))
-        sentence = reply[start : next(_SENTENCE_END.finditer(reply, start)).start()]
-        if len(sentence) > LONGEST:
-            return ""
-        if choice := _CHOICE.match(sentence):
-            spans = [choice.span(1)]
-        elif spans := _values(sentence):
-            spans = spans[:1] if len(sentence[: spans[0][0]].split()) < 2 else spans[-1:]
-        elif 0 < len(sentence.split()) < 5:
-            spans = [(0, len(sentence))]
-        for left, right in spans:
-            return _unless_hedged(reply, start + left, start + right)
+    """Returns what follows the last marker; failing that, the last value in the reply."""
+    answer = _after_last_marker(reply)
+    return _last_value(reply) if answer is None else answer
+
+
+def _after_last_marker(reply: str) -> str | None:
+    """Returns the answer in the sentence after the last marker, or None if there is none.
+
+    It is "" if that answer is hedged, or the sentence is too long to read.
+    """
+    markers = list(_MARKER.finditer(reply))
+    if not markers:
+        return None
+    start = len(reply) - len(reply[markers[-1].end() :].lstrip(" \t\r\n:*"))
+    sentence = reply[start : next(_SENTENCE_END.finditer(reply, start)).start()]
+    if len(sentence) > LONGEST:
+        return ""
+    if choice := _CHOICE.match(sentence):
+        left, right = choice.span(1)
+    elif spans := _value_spans(sentence):
+        words_before = sentence[: spans[0][0]].split()
+        left, right = spans[0] if len(words_before) < 2 else spans[-1]
+    elif 0 < len(sentence.split()) < 5:  # a short phrase
+        left, right = 0, len(sentence)
+    else:
+        return None
+    return _unless_hedged(reply, start + left, start + right)
+
+
+def _last_value(reply: str) -> str:
+    """Returns the last value, with its sum or its list, or the whole reply if it has none.
+
+    If just one value in that sentence is bold, it is taken instead.
+    """
     ends = [0, *(end.start() for end in _SENTENCE_END.finditer(reply))]
     for start, stop in reversed(list(itertools.pairwise(ends))):
         if stop - start > LONGEST:
             return ""
-        spans = _values(reply[start:stop])
+        spans = _value_spans(reply[start:stop])
+        if not spans:
+            continue
         bold = [span for span in spans if reply.endswith("**", 0, start + span[0])]
-        for left, right in (bold if len(bold) == 1 else spans)[-1:]:
-            answer = _unless_hedged(reply, start + left, start + right)
-            # In running text, whatever stands before "= 42" is working.
-            return re.sub(r"^(?![a-z] ?=)[^,]*[^<>!]=(?=[ $]*-?[\d.,]+\$?$)", "", answer).strip()
+        left, right = bold[0] if len(bold) == 1 else spans[-1]
+        answer = _unless_hedged(reply, start + left, start + right)
+        # In running text, whatever stands before "= 42" is working.
+        return re.sub(r"^(?![a-z] ?=)[^,]*[^<>!]=(?=[ $]*-?[\d.,]+\$?$)", "", answer).strip()
     return reply.strip()
 
 
-def _values(sentence: str) -> list[tuple[int, int]]:
-    """The stretches of maths between words, with their units. "3 or 4" is one stretch."""
-    cuts = [cut for word in _PROSE.finditer(sentence) if not word["maths"] for cut in word.span()]
-    edges = [0, *cuts, len(sentence)]
+def _value_spans(sentence: str) -> list[tuple[int, int]]:
+    """Returns the spans of maths between words, with their units. "3 or 4" is one span."""
+    edges = [0]
+    for word in _PROSE.finditer(sentence):
+        if not word["maths"]:
+            edges += word.span()
+    edges.append(len(sentence))
     spans: list[tuple[int, int]] = []
     for left, right in zip(edges[::2], edges[1::2], strict=True):
         piece = sentence[left:right]
         if not _VALUE.search(piece):
             continue
+        # Trims punctuation and dangling operators from both ends.
         left = right - len(re.sub(r"^(?:[\s,:=*!+)]|\.(?!\d)|- )+", "", piece))
         right -= len(piece) - len(piece.rstrip(" \r.,:=*+("))
         if spans and (left < spans[-1][1] or _JOINER.fullmatch(sentence, spans[-1][1], left)):
@@ -192,11 +261,12 @@ def _values(sentence: str) -> list[tuple[int, int]]:
 
 
 def _unless_hedged(reply: str, start: int, stop: int) -> str:
+    """Returns `reply[start:stop]` with any rivals, or "" if the text around it casts doubt."""
     before, after = reply[max(0, start - _NEAR) : start], reply[stop : stop + _NEAR]
     if _DENIED.search(before) or _DOUBTED.search(before) or _WITHDRAWN.search(after):
         return ""
     if re.match(rf"{_CLOSERS}[a-z ]*+\?", after) and re.search(r"[a-z][^.\n]*$", before):
-        return ""
+        return ""  # it is a question
     answer = reply[start:stop].removesuffix("!")  # in prose that is no factorial
     if answer.count(")") + answer.count("]") > answer.count("(") + answer.count("["):
         answer = answer.removesuffix(")")
