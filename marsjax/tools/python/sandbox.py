@@ -12,6 +12,7 @@ import sysconfig
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from typing import IO
 
 from marsjax.data.text import well_formed
@@ -20,7 +21,7 @@ from marsjax.tools.python.seccomp import single_process_filter
 
 _MOST_OUTPUT_BYTES = 4000
 _SCRATCH_BYTES = 64 * 2**20
-_READY = b"\x06"
+_READY = b"\x06"  # what the launcher prints just before it runs the code
 _SYSTEM_FILES = (
     "/usr/bin",
     "/usr/lib",
@@ -31,6 +32,7 @@ _SYSTEM_FILES = (
     "/etc/ld.so.cache",
 )
 _ENVIRONMENT = {"LANG": "C.UTF-8", "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+# The program inside the sandbox. It sets the limits, and runs the code from its standard input.
 _LAUNCHER = """
 import resource, sys, traceback
 memory, seconds, file_bytes = map(int, sys.argv[1:4])
@@ -51,12 +53,14 @@ except Exception as error:
 
 
 class PythonTool:
+    """Runs each piece of code in a fresh process, at most one for each core at a time."""
+
     def __init__(self, seconds: float, memory_bytes: int, sandboxed: bool = True) -> None:
         self._seconds, self._memory_bytes, self._sandboxed = seconds, memory_bytes, sandboxed
-        self._places = threading.Semaphore(os.cpu_count() or 1)
+        self._semaphore = threading.Semaphore(os.cpu_count() or 1)
 
     def check(self, advice: str = "") -> None:
-        """Finds out whether the sandbox works here in the only sure way, by running it."""
+        """Raises `MarsjaxError` unless the sandbox works here. Running it is the only sure test."""
         try:
             self("pass")
         except (Outage, MarsjaxError) as error:
@@ -67,36 +71,15 @@ class PythonTool:
             ) from error
 
     def __call__(self, code: str) -> str:
-        """What the code printed, and a short note of any error. The clock starts with the code."""
-        with self._places, contextlib.ExitStack() as stack:
-            source, rules = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
-            _fill(source, well_formed(code).encode())
-            python = os.path.realpath(sys.executable)
-            packages = sorted({sysconfig.get_path(kind) for kind in ("purelib", "platlib")})
-            limits = map(str, (self._memory_bytes, int(self._seconds) + 2, _SCRATCH_BYTES // 4))
-            command = [python, "-I", "-S", "-u", "-X", "utf8", "-c", _LAUNCHER, *limits, *packages]
-            if self._sandboxed:
-                _fill(rules, single_process_filter())
-                command = [*_bubblewrap(rules.fileno(), [python, *packages]), *command]
-            try:
-                process = subprocess.Popen(
-                    # A scheduler signals every process, and that must not pass for a result.
-                    ["/bin/sh", "-c", 'trap "" TERM; exec "$@"', "sh", *command],
-                    stdin=source,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT,
-                    pass_fds=[rules.fileno()],
-                    cwd=stack.enter_context(
-                        tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-                    ),
-                    env=_ENVIRONMENT,
-                    start_new_session=True,
-                )
-            except OSError as error:
-                raise Outage(f"cannot start {command[0]}: {first_line(error)}") from error
+        """Returns what the code printed, and a short note of any error.
+
+        The time limit counts from when the code starts, not the interpreter.
+        """
+        with self._semaphore, contextlib.ExitStack() as stack:
+            process = self._start(code, stack)
             with process:
                 try:
-                    output, note = self._watch(process)
+                    output, note = self._read_output(process)
                 finally:
                     with contextlib.suppress(ProcessLookupError, PermissionError):
                         os.killpg(process.pid, signal.SIGKILL)
@@ -104,9 +87,37 @@ class PythonTool:
         if not started:  # the machine's fault, not the model's
             raise Outage(before.decode(errors="replace").strip()[:200] or "Python did not start")
         text = output[:_MOST_OUTPUT_BYTES].decode(errors="replace").strip()
-        return "\n".join(filter(None, [text, note])) or "(no output; use print)"
+        return "\n".join(part for part in (text, note) if part) or "(no output; use print)"
 
-    def _watch(self, process: subprocess.Popen[bytes]) -> tuple[bytes, str]:
+    def _start(self, code: str, stack: contextlib.ExitStack) -> subprocess.Popen[bytes]:
+        """Starts the process that runs `code`. Its temporary files last as long as `stack`."""
+        source = stack.enter_context(_file_holding(well_formed(code).encode()))
+        python = os.path.realpath(sys.executable)
+        packages = sorted({sysconfig.get_path(kind) for kind in ("purelib", "platlib")})
+        limits = map(str, (self._memory_bytes, int(self._seconds) + 2, _SCRATCH_BYTES // 4))
+        command = [python, "-I", "-S", "-u", "-X", "utf8", "-c", _LAUNCHER, *limits, *packages]
+        rules = single_process_filter() if self._sandboxed else b""
+        rules_file = stack.enter_context(_file_holding(rules))
+        if self._sandboxed:
+            command = [*_bubblewrap(rules_file.fileno(), [python, *packages]), *command]
+        try:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            return subprocess.Popen(
+                # A scheduler signals every process, and that must not pass for a result.
+                ["/bin/sh", "-c", 'trap "" TERM; exec "$@"', "sh", *command],
+                stdin=source,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[rules_file.fileno()],
+                cwd=folder,
+                env=_ENVIRONMENT,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise Outage(f"cannot start {command[0]}: {first_line(error)}") from error
+
+    def _read_output(self, process: subprocess.Popen[bytes]) -> tuple[bytes, str]:
+        """Reads until the process ends or passes a limit. Returns its output and any error note."""
         assert process.stdout
         output, deadline = b"", time.monotonic() + 60
         timed_out = f"Error: stopped after {self._seconds:g} seconds."
@@ -131,7 +142,7 @@ class PythonTool:
 
 
 def run_python(code: str, *, seconds: float = 10, memory_mb: int = 1024) -> str:
-    """What `code` prints in the sandbox, up to 4,000 bytes, and a last line on any error.
+    """Returns what `code` prints in the sandbox, up to 4,000 bytes, and a last line on any error.
 
     Raises `MarsjaxError` where there is no sandbox. It never runs code outside one.
     """
@@ -140,27 +151,34 @@ def run_python(code: str, *, seconds: float = 10, memory_mb: int = 1024) -> str:
 
 @functools.cache
 def _checked_tool(seconds: float, memory_mb: int) -> PythonTool:
+    """Returns the tool with these limits, whose sandbox is checked on first use."""
     tool = PythonTool(seconds, memory_mb * 2**20)
     tool.check()
     return tool
 
 
-def _fill(file: IO[bytes], content: bytes) -> None:
-    file.write(content)
-    file.seek(0)
+@contextlib.contextmanager
+def _file_holding(content: bytes) -> Iterator[IO[bytes]]:
+    """Yields a temporary file that holds `content`, ready to be read from its start."""
+    with tempfile.TemporaryFile() as file:
+        file.write(content)
+        file.seek(0)
+        yield file
 
 
 def _bubblewrap(filter_descriptor: int, needed: list[str]) -> list[str]:
-    """Only the system's libraries, this Python and its packages are there, and read-only."""
-    if not (program := shutil.which("bwrap")):
+    """Returns the bubblewrap command that goes before the command to be sandboxed.
+
+    Only the system's libraries, this Python and its packages are visible, and read-only.
+    """
+    program = shutil.which("bwrap")
+    if not program:
         raise Outage("bwrap is not on PATH")
+    command = [program, "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
+    command += ["--dev", "/dev", "--remount-ro", "/dev"]
+    command += ["--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp", "--chdir", "/tmp"]
     libraries = os.path.join(sys.base_prefix, "lib")
-    visible = dict.fromkeys([*_SYSTEM_FILES, libraries, os.path.realpath(libraries), *needed])
-    return [
-        program,
-        *("--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"),
-        *("--dev", "/dev", "--remount-ro", "/dev"),
-        *("--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp", "--chdir", "/tmp"),
-        *(word for path in visible for word in ("--ro-bind-try", path, path)),
-        *("--remount-ro", "/", "--seccomp", str(filter_descriptor)),
-    ]
+    for path in dict.fromkeys([*_SYSTEM_FILES, libraries, os.path.realpath(libraries), *needed]):
+        command += ["--ro-bind-try", path, path]
+    command += ["--remount-ro", "/", "--seccomp", str(filter_descriptor)]
+    return command

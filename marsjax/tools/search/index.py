@@ -30,6 +30,8 @@ _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff]")
 
 
 class Index:
+    """An open index, and the manifest that says what went into it."""
+
     def __init__(self, path: Path) -> None:
         import tantivy
 
@@ -46,10 +48,11 @@ class Index:
             raise MarsjaxError(f"cannot open the index {path}: {first_line(error)}") from error
 
     def search(self, query: str, count: int) -> list[dict[str, Any]]:
-        """The best passages for any of the query's words. Nothing in a query is syntax."""
+        """Returns the best passages for any of the query's words. Nothing in a query is syntax."""
         import tantivy
 
-        words = list(dict.fromkeys(_analyzer().analyze(_prepared(well_formed(query)))))
+        analysed = _analyzer().analyze(_normalised(well_formed(query)))
+        words = list(dict.fromkeys(analysed))
         terms = [
             (tantivy.Occur.Should, tantivy.Query.term_query(self._schema, "words", word, "freq"))
             for word in words[:_MOST_QUERY_TERMS]
@@ -59,7 +62,7 @@ class Index:
 
 
 def build_index(corpus: Corpus, output: Path) -> Index:
-    """The index appears whole or not at all, and never replaces anything."""
+    """Indexes `corpus` at `output`. The index appears whole or not at all, and replaces nothing."""
     require(
         not os.path.exists(output) or (output.is_dir() and not any(output.iterdir())),
         f"{output} already exists; remove it, or choose another --output",
@@ -67,7 +70,7 @@ def build_index(corpus: Corpus, output: Path) -> Index:
     draft = output.with_name(f".{output.name}.{uuid.uuid4().hex[:8]}")
     try:
         draft.mkdir(parents=True)
-        passages = _write(corpus, draft)
+        passages = _write_passages(corpus, draft)
         reasons = "; ".join(f"{name}: {why}" for name, why in list(corpus.problems.items())[:3])
         require(passages, f"the corpus has no readable passage ({reasons or 'it has no files'})")
         manifest = {"format_version": FORMAT_VERSION, "passages": passages}
@@ -84,10 +87,14 @@ def build_index(corpus: Corpus, output: Path) -> Index:
 
 
 def open_corpus(name: str, cache: Path) -> Index:
-    """An index as it is; any other corpus is indexed once, and again when its files change."""
+    """Returns the index of a corpus, or the index that `name` already is.
+
+    A corpus is indexed into `cache` once, and again when its files change.
+    """
     if storage.is_remote(name):
         name = str(storage.local_copy(epath.Path(name), cache))
-    if os.path.exists(manifest := Path(os.path.expanduser(name), INDEX_MANIFEST)):
+    manifest = Path(os.path.expanduser(name), INDEX_MANIFEST)
+    if os.path.exists(manifest):
         return Index(manifest.parent)
     corpus, digest = Corpus(name), hashlib.blake2b(digest_size=8)
     if name == GENERATED:
@@ -101,13 +108,15 @@ def open_corpus(name: str, cache: Path) -> Index:
 
 
 def report_problems(index: Index) -> None:
+    """Prints a warning about the files that could not be read in full when `index` was built."""
     if problems := index.manifest["unreadable"]:
         print(f"warning: {len(problems)} file(s) could not be read in full:", file=sys.stderr)
         for name, why in problems.items():
             print(f"  {name}: {why}", file=sys.stderr)
 
 
-def _write(corpus: Corpus, folder: Path) -> int:
+def _write_passages(corpus: Corpus, folder: Path) -> int:
+    """Writes a Tantivy index of `corpus` into `folder`, and returns its number of passages."""
     import tantivy
 
     schema = tantivy.SchemaBuilder()
@@ -119,7 +128,7 @@ def _write(corpus: Corpus, folder: Path) -> int:
     try:
         for passage in tqdm(corpus, "indexing", unit=" passages", leave=False, disable=None):
             document = tantivy.Document()
-            document.add_text("words", _prepared(f"{passage.title}\n{passage.text}"))
+            document.add_text("words", _normalised(f"{passage.title}\n{passage.text}"))
             document.add_bytes("passage", json.dumps(vars(passage), ensure_ascii=False).encode())
             writer.add_document(document)
             count += 1
@@ -130,10 +139,14 @@ def _write(corpus: Corpus, folder: Path) -> int:
 
 
 def _analyzer() -> Any:
-    """Part of the format: a query must be analysed as the passages were."""
+    """Returns the analyser that turns text into terms.
+
+    It is part of the format: a query must be analysed as the passages were.
+    """
     import tantivy
 
-    builder, filters = tantivy.TextAnalyzerBuilder(tantivy.Tokenizer.simple()), tantivy.Filter
+    builder = tantivy.TextAnalyzerBuilder(tantivy.Tokenizer.simple())
+    filters = tantivy.Filter
     for step in (
         filters.remove_long(100),
         filters.lowercase(),
@@ -145,7 +158,8 @@ def _analyzer() -> Any:
     return builder.build()
 
 
-def _prepared(text: str) -> str:
+def _normalised(text: str) -> str:
+    """Returns `text` in one Unicode form, with spaces around Chinese and Japanese characters."""
     if text.isascii():
         return text
     # A combining accent, as macOS and many PDFs write it, would otherwise end its word.

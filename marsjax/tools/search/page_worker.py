@@ -10,7 +10,10 @@ _MOST_CHARACTERS = 1_000_000
 
 
 def text_of(content_type: str, encoded: str) -> str:
-    """Empty if the body is of another kind, or is damaged."""
+    """Returns the text of a base64 body that is PDF, HTML or plain text.
+
+    It is empty if the body is of another kind, or is damaged.
+    """
     body, header = base64.b64decode(encoded), email.message.Message()
     header["content-type"] = content_type or "text/html"
     try:

@@ -23,34 +23,44 @@ _PARSERS = WorkerPool(
 
 
 def is_public(address: str) -> bool:
-    """False for private, loopback, link-local and other special addresses, however wrapped."""
+    """Returns whether an IP address is on the public internet.
+
+    Private, loopback, link-local and other special addresses are not, even wrapped in IPv6.
+    """
     ip = ipaddress.ip_address(address)
     if isinstance(ip, ipaddress.IPv6Address):
-        inner = ipaddress.IPv4Address(int(ip) % 2**32) if ip in _NAT64 else None
-        if inner := inner or ip.ipv4_mapped or ip.sixtofour:
-            return is_public(str(inner))
+        if ip in _NAT64:
+            return is_public(str(ipaddress.IPv4Address(int(ip) % 2**32)))
+        if wrapped := ip.ipv4_mapped or ip.sixtofour:
+            return is_public(str(wrapped))
         if ip not in _GLOBAL_UNICAST:
             return False
     return ip.is_global and not ip.is_multicast
 
 
 class Pages:
+    """Downloads pages from the addresses that are `allowed`, and caches their text."""
+
     def __init__(
         self, cache: ResultCache, seconds: float, allowed: Callable[[str], bool] = is_public
     ) -> None:
         self._cache, self._seconds, self._allowed = cache, seconds, allowed
 
     def text(self, url: str) -> str:
-        """Raises `web.Failed`, which is not cached, if the page is refused or cannot be read."""
+        """Returns the text of the page at `url`.
+
+        Raises `web.Failed`, which is not cached, if the page is refused or cannot be read.
+        """
         return self._cache.get(["page", url], lambda: self._parse(self._download(url)))
 
     def _download(self, link: str) -> web.Response:
+        """Returns the response at the end of any redirects. Each hop's address is checked."""
         deadline = time.monotonic() + self._seconds
         url = httpx.URL()
         for _ in range(_MOST_REDIRECTS + 1):
             try:
                 url = url.join(link)
-                address = self._address(url)
+                address = self._checked_address(url)
             except (httpx.InvalidURL, OSError, ValueError, OverflowError) as error:
                 raise web.Failed(f"cannot resolve {link!r:.100}") from error
             # To the address that was checked, since a second look-up might give another.
@@ -65,11 +75,13 @@ class Pages:
             )
             if response.status == 200:
                 return response
-            if not (300 <= response.status < 400 and (link := response.headers.get("location"))):
+            link = response.headers.get("location")
+            if not (300 <= response.status < 400 and link):
                 raise web.Failed(f"HTTP {response.status}")
         raise web.Failed("too many redirects")
 
-    def _address(self, url: httpx.URL) -> str:
+    def _checked_address(self, url: httpx.URL) -> str:
+        """Returns an IP address of the URL's host. Raises `web.Failed` unless all are allowed."""
         if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 2**16:
             raise web.Failed("not an http(s) URL")
         found = socket.getaddrinfo(url.raw_host, None, type=socket.SOCK_STREAM)
@@ -79,6 +91,7 @@ class Pages:
         return addresses[0]
 
     def _parse(self, response: web.Response) -> str:
+        """Returns a response's text, parsed in a worker. Raises `web.Failed` if it has none."""
         kind = response.headers.get("content-type", "")
         try:
             text = _PARSERS.run(kind, base64.b64encode(response.body).decode())

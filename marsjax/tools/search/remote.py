@@ -12,17 +12,23 @@ from marsjax.services.service import Service
 from marsjax.tools.search.pages import Pages
 
 Result = dict[str, Any]
-"""`title`, `text` and `source`, all strings."""
+"""One search result: its `title`, `text` and `source`, all strings."""
 
 SERPER_URL = "https://google.serper.dev"
 _MOST_PAGES = 10
 
 
 def retrieve(service: Service, query: str, count: int) -> list[Result]:
+    """Returns the best `count` passages from a Search-R1 retrieval server."""
+
     def read(answer: Any) -> list[Result]:
         [hits] = answer["result"]
         documents = [hit["document"] for hit in hits]
-        return [_result(*split_contents(d["contents"]), str(d.get("id", ""))) for d in documents]
+        results = []
+        for document in documents:
+            title, text = split_contents(document["contents"])
+            results.append(_result(title, text, str(document.get("id", ""))))
+        return results
 
     body = {"queries": [query], "topk": count, "return_scores": True}
     path = "" if service.url.endswith("/retrieve") else "/retrieve"
@@ -30,6 +36,8 @@ def retrieve(service: Service, query: str, count: int) -> list[Result]:
 
 
 def serper(service: Service, query: str, count: int, scholar: bool = False) -> list[Result]:
+    """Returns up to `count` snippets from Serper: of the web, or of Google Scholar."""
+
     def read(answer: Any) -> list[Result]:
         return [
             _result(hit.get("title"), hit.get("snippet"), hit.get("pdfUrl") or hit.get("link"))
@@ -37,10 +45,16 @@ def serper(service: Service, query: str, count: int, scholar: bool = False) -> l
         ]
 
     path = "/scholar" if scholar else "/search"
-    return _paged(count, lambda n: service.ask("POST", path, read, json={"q": query, "page": n}))
+
+    def ask(page: int) -> list[Result]:
+        return service.ask("POST", path, read, json={"q": query, "page": page})
+
+    return _paged(count, ask)
 
 
 def searxng(service: Service, query: str, count: int, scholar: bool = False) -> list[Result]:
+    """Returns up to `count` snippets from SearXNG: of the web, or of its science category."""
+
     def read(page: int, answer: Any) -> list[Result]:
         if page == 1 and not answer["results"] and answer.get("unresponsive_engines"):
             raise ValueError("the engines behind it failed, which is not the same as no results")
@@ -66,30 +80,35 @@ def searxng(service: Service, query: str, count: int, scholar: bool = False) -> 
 def with_pages(
     results: list[Result], pages: Pages, threads: concurrent.futures.Executor
 ) -> list[Result]:
-    """Each result with its page's text. Dead links are ordinary, and keep their snippets."""
+    """Returns the results, each with its page's text after its snippet.
 
-    def whole(result: Result) -> Result:
+    Dead links are ordinary, and keep their snippets.
+    """
+
+    def with_page(result: Result) -> Result:
         try:
-            return {**result, "text": f"{result['text']}\n\n{pages.text(result['source'])}".strip()}
+            page = pages.text(result["source"])
         except web.Failed:
             return result
+        return {**result, "text": f"{result['text']}\n\n{page}".strip()}
 
-    return list(threads.map(whole, results))
+    return list(threads.map(with_page, results))
 
 
-def _paged(count: int, page: Callable[[int], list[Result]]) -> list[Result]:
+def _paged(count: int, ask: Callable[[int], list[Result]]) -> list[Result]:
+    """Returns up to `count` distinct results, asking for page after page until one adds none."""
     found: dict[str, Result] = {}
-    for number in range(1, _MOST_PAGES + 1):
-        new = {r["source"] or r["title"]: r for r in page(number)}
-        if new.keys() <= found.keys():
-            break
-        found |= {key: result for key, result in new.items() if key not in found}
-        if len(found) >= count:
+    for page in range(1, _MOST_PAGES + 1):
+        on_page = {result["source"] or result["title"]: result for result in ask(page)}
+        new = {key: result for key, result in on_page.items() if key not in found}
+        found |= new
+        if not new or len(found) >= count:
             break
     return list(found.values())[:count]
 
 
 def _result(title: Any, text: Any, source: Any) -> Result:
+    """Returns a result from a service's fields, any of which may be None."""
     return {
         "title": (title or "").strip(),
         "text": (text or "").strip(),
