@@ -50,7 +50,7 @@ def rollout_config(config: LoadConfig, engine: InferenceEngine) -> RolloutConfig
     """Returns the settings of the command's tasks, once every endpoint has answered a request."""
     seed, max_tokens = config.run.seed, config.max_sequence_tokens
     settings = config.sampling.rollout_config(engine.chat, seed, max_tokens)
-    return dataclasses.replace(settings, endpoints=config.endpoints.players())
+    return dataclasses.replace(settings, endpoints=config.endpoints.connect())
 
 
 def _engine(config: LoadConfig, hosts: Hosts) -> InferenceEngine:

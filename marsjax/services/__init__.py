@@ -1,1 +1,1 @@
-"""Clients of what runs outside this process: HTTP services, models and workers. No JAX."""
+"""Calls out of this process: HTTP services and their cache, remote models, workers. No JAX."""

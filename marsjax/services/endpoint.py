@@ -1,6 +1,7 @@
-"""Another model behind an OpenAI-compatible endpoint, as the player of a role."""
+"""Another model behind an OpenAI-compatible endpoint, which writes one role's replies."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,13 +10,17 @@ from marsjax.errors import require
 from marsjax.options import Options, Trait, flag
 from marsjax.services.service import Limits, Service, bearer
 
-# The server tokenises a whole prompt at once, so a zero-width space keeps these as letters.
+# The first character of a chat template's control string. The server tokenises a whole prompt at
+# once, so a zero-width space after it keeps the string as letters.
 _CONTROL = re.compile(r"<(?=[|\uff5c]|/?(?:think|tool_\w+|s|\w+_of_\w+)>)|\[(?=/?INST\])")
+# Thinking at the start of a reply: ended, or begun and never ended.
 _THINKING = re.compile(r"(?:\s*<think>)?(.*)</think>|\s*<think>(.*)", re.DOTALL)
 
 
 @dataclasses.dataclass(frozen=True)
 class EndpointConfig(Options):
+    """The flags that hand roles to other models."""
+
     endpoint_roles: tuple[str, ...] = flag((), "The roles that another model plays.")
     endpoint_url: tuple[str, ...] = flag(
         (), "An OpenAI-compatible base URL, or one a role.", Trait.CHANGES_NO_SCORE
@@ -28,31 +33,38 @@ class EndpointConfig(Options):
         16, "Requests at once, for each role.", Trait.CHANGES_NO_SCORE, minimum=1, maximum=64
     )
 
-    def players(self) -> dict[str, "Endpoint"]:
-        """Each has answered a first request."""
-        roles, given = self.endpoint_roles, (self.endpoint_url, self.endpoint_model)
+    def connect(self) -> dict[str, "Endpoint"]:
+        """Returns the endpoints by role, once each has answered a first request."""
+        roles, urls, models = self.endpoint_roles, self.endpoint_url, self.endpoint_model
+        if roles:
+            consistent = len(urls) in (1, len(roles)) and len(models) in (1, len(roles))
+        else:
+            consistent = not urls and not models
         require(
-            all(len(items) in (1, len(roles)) for items in given) if roles else not any(given),
+            consistent,
             "--endpoint_roles goes with --endpoint_url and --endpoint_model, each of which has "
             "one item, or one for each role",
         )
-        patience = max(Limits.outage_seconds, self.endpoint_seconds)
-        limits = Limits(self.endpoint_seconds, self.endpoint_concurrency, patience)
-        players = {}
-        for number, role in enumerate(roles):
-            url, model = (items[number % len(items)] for items in given)
+        outage_seconds = max(Limits.outage_seconds, self.endpoint_seconds)
+        limits = Limits(self.endpoint_seconds, self.endpoint_concurrency, outage_seconds)
+        endpoints = {}
+        for index, role in enumerate(roles):
+            url, model = urls[index % len(urls)], models[index % len(models)]
             service = Service("--endpoint_url", url, limits, None, bearer("ENDPOINT_API_KEY"))
-            players[role] = Endpoint(service, model)
-            players[role].check()
-        return players
+            endpoints[role] = Endpoint(service, model)
+            endpoints[role].check()
+        return endpoints
 
 
 @dataclasses.dataclass(frozen=True)
 class Endpoint:
+    """One model on a chat-completions server. Calling it samples replies."""
+
     service: Service
     model: str
 
     def check(self) -> None:
+        """Asks for one token, and raises `MarsjaxError` if no answer comes."""
         greeting = [{"role": "user", "content": "Hello"}]
         self.service.check(lambda: self(greeting, "", [0], {"max_tokens": 1}, ()))
 
@@ -64,7 +76,7 @@ class Endpoint:
         sampling: Mapping[str, Any],
         stop: Sequence[str],
     ) -> list[dict[str, str]]:
-        """For each seed, a reply's `thinking`, `text` and `finish`."""
+        """Returns one reply for each seed, as its `thinking`, `text` and `finish`."""
         sent = [
             {
                 "role": "user" if message["role"] == "tool" else message["role"],
@@ -75,22 +87,27 @@ class Endpoint:
         if opening:  # servers do not agree on how to prefill a reply
             sent[-1]["content"] += f"\n\nBegin your reply with: {opening}"
         body = {"model": self.model, "messages": sent, **sampling}
-        return [
-            self.service.chat(body | {"seed": seed}, lambda choice: _read(choice, opening, stop))
-            for seed in seeds
-        ]
+        read = functools.partial(_read_reply, opening=opening, stop=stop)
+        return [self.service.chat(body | {"seed": seed}, read) for seed in seeds]
 
 
-def _read(choice: Any, opening: str, stop: Sequence[str]) -> dict[str, str]:
+def _read_reply(choice: Any, opening: str, stop: Sequence[str]) -> dict[str, str]:
+    """Returns a choice's `thinking`, `text` and `finish`, as if it had been sampled here.
+
+    The text starts with `opening`, and ends with the first `stop` string in it.
+    """
     message = choice["message"]
     thinking = message.get("reasoning_content") or message.get("reasoning") or ""
     text = message.get("content") or ""
     if inline := _THINKING.match(text):
-        thinking, text = thinking + (inline[1] or inline[2] or ""), text[inline.end() :]
-    text, finish = text.strip(), "length" if choice.get("finish_reason") == "length" else "end"
+        thinking += inline[1] or inline[2] or ""
+        text = text[inline.end() :]
+    text = text.strip()
+    finish = "length" if choice.get("finish_reason") == "length" else "end"
     if text and not text.startswith(opening.strip()):
         text = opening + text
     # Cut here, since a server would leave the stop string out and not say which it was.
-    if ends := [text.index(each) + len(each) for each in stop if each in text]:
+    ends = [text.index(each) + len(each) for each in stop if each in text]
+    if ends:
         text, finish = text[: min(ends)], "stop"
     return {"thinking": thinking.strip(), "text": text.strip(), "finish": finish}

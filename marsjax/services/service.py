@@ -20,15 +20,21 @@ _LONGEST_PAUSE = 30
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
+    """How long, how often and how many at once a service is asked."""
+
     seconds: float = 30
-    """For one try."""
+    """The time for one try."""
     concurrency: int = 16
     outage_seconds: float = 300
+    """How long the service may keep failing before the run stops."""
     tries: int = 4
     first_pause: float = 1
+    """The seconds before the first retry. Each later pause is twice as long."""
 
 
 class Service:
+    """A client of one JSON service, safe from any thread. It tracks how long that has failed."""
+
     def __init__(
         self,
         name: str,
@@ -49,42 +55,48 @@ class Service:
         self.url = url.rstrip("/")
         self._name = f"{name} at {self.url}"
         self._limits, self._cache, self._headers = limits, cache, dict(headers or {})
-        self._places = threading.Semaphore(limits.concurrency)
+        self._semaphore = threading.Semaphore(limits.concurrency)
         self._failing_since: float | None = None
         self._last_failure = self._last_success = 0.0
-        self._fresh = False
+        self._bypass_cache = False
 
     def check(self, probe: Callable[[], object]) -> None:
-        """At start-up: runs `probe` past the cache, and makes an outage an error."""
-        self._fresh = True
+        """Runs `probe` at start-up, bypassing the cache. An outage raises `MarsjaxError`."""
+        self._bypass_cache = True
         try:
             probe()
         except Outage as error:
             raise MarsjaxError(f"start-up check failed: {error}") from error
         finally:
-            self._fresh = False
+            self._bypass_cache = False
 
     def ask(self, method: str, path: str, read: Callable[[Any], Any], **details: Any) -> Any:
-        """`read` takes the decoded answer; any lookup or type error in it marks the answer junk."""
+        """Returns `read` of the JSON answer to a request, or the cached result of the same one.
+
+        `details` go to httpx. Any lookup or type error in `read` marks the answer as junk.
+        Raises `Outage` if no try succeeds, and `MarsjaxError` if the service refuses this client
+        or has failed for `outage_seconds`.
+        """
 
         def compute() -> Any:
             return self._with_retries(method, self.url + path, read, details)
 
-        if self._fresh or not self._cache:
+        if self._bypass_cache or not self._cache:
             return compute()
         return self._cache.get([self.url + path, details], compute)
 
     def chat(self, body: Mapping[str, Any], read: Callable[[Any], Any]) -> Any:
-        """Asks an OpenAI-compatible server. `read` takes the answer's first choice."""
+        """Asks an OpenAI-compatible server, and returns `read` of the answer's first choice."""
         path = "" if self.url.endswith("/chat/completions") else "/chat/completions"
         return self.ask("POST", path, lambda answer: read(answer["choices"][0]), json=body)
 
     def _with_retries(self, method: str, url: str, read: Callable[[Any], Any], details: Any) -> Any:
+        """Returns `read` of the first good answer, with exponential backoff between tries."""
         limits, started = self._limits, time.monotonic()
         for attempt in range(limits.tries):
             pause = limits.first_pause * 2**attempt
             try:
-                with self._places:
+                with self._semaphore:
                     status, headers, body = web.request(
                         method,
                         url,
@@ -109,27 +121,37 @@ class Service:
                         "(SearXNG answers 403 until its settings allow the json format)"
                     )
                 if status < 500 and status not in (408, 429):
-                    break
-                if (asked := headers.get("retry-after", "")).isdecimal():
-                    pause = float(asked)
+                    break  # the same request would be refused again
+                retry_after = headers.get("retry-after", "")
+                if retry_after.isdecimal():
+                    pause = float(retry_after)
             if attempt + 1 < limits.tries:
                 time.sleep(min(pause, _LONGEST_PAUSE))
-        # Failures far apart, with nothing asked between them, are not one outage.
-        if not self._failing_since or started - self._last_failure > limits.outage_seconds:
-            self._failing_since = max(started, self._last_success)
-        since, self._last_failure = self._failing_since or started, time.monotonic()
-        require(
-            time.monotonic() - since < limits.outage_seconds,
-            f"{self._name} has failed for over {limits.outage_seconds:g} seconds: {problem}",
-        )
+        self._record_failure(started, problem)
         raise Outage(f"{self._name}: {problem}")
+
+    def _record_failure(self, started: float, problem: str) -> None:
+        """Notes that a request failed. Raises `MarsjaxError` if the outage has lasted too long."""
+        outage_seconds = self._limits.outage_seconds
+        # Failures far apart, with nothing asked between them, are not one outage.
+        if not self._failing_since or started - self._last_failure > outage_seconds:
+            self._failing_since = max(started, self._last_success)
+        since = self._failing_since or started  # another thread's success may have cleared it
+        self._last_failure = time.monotonic()
+        require(
+            time.monotonic() - since < outage_seconds,
+            f"{self._name} has failed for over {outage_seconds:g} seconds: {problem}",
+        )
 
 
 def key_from(variable: str) -> str:
+    """Returns the API key in an environment variable, or "" if it is not set."""
     key = os.environ.get(variable, "").strip()
     require(key.isascii() and key.isprintable(), f"{variable} holds characters that no key has")
     return key
 
 
 def bearer(variable: str) -> dict[str, str]:
-    return {"Authorization": f"Bearer {key}"} if (key := key_from(variable)) else {}
+    """Returns the Authorization header for the key in an environment variable, if it is set."""
+    key = key_from(variable)
+    return {"Authorization": f"Bearer {key}"} if key else {}

@@ -11,10 +11,12 @@ from marsjax.errors import first_line
 
 
 class Failed(Exception):
-    """No whole answer came."""
+    """A request that got no whole answer."""
 
 
 class Response(NamedTuple):
+    """An HTTP response, with all of its body."""
+
     status: int
     headers: httpx.Headers
     body: bytes
@@ -29,7 +31,10 @@ def request(
     use_proxy: bool = True,
     **details: Any,
 ) -> Response:
-    """Follows no redirect. It is asynchronous inside, as only that can bound a slow drip."""
+    """Returns the response to one request, or raises `Failed`. It follows no redirect.
+
+    It is asynchronous inside, as only that can bound the total time of a slow drip.
+    """
 
     async def send() -> Response:
         client = httpx.AsyncClient(verify=_tls(), timeout=None, trust_env=use_proxy)
@@ -57,4 +62,5 @@ def request(
 
 @functools.cache
 def _tls() -> ssl.SSLContext:
+    """Returns the TLS context that all requests share."""
     return httpx.create_ssl_context()

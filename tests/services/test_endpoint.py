@@ -11,9 +11,9 @@ from tests.support.servers import completion, serve
 
 
 def sampler_with(server, role="solver"):
-    sampler = ScriptedSampler(lambda role, prompt, member: "Verdict: Correct")
-    players = EndpointConfig((role,), (f"{server.url}/v1",), ("other",)).players()
-    sampler.rollout_config = dataclasses.replace(sampler.rollout_config, endpoints=players)
+    sampler = ScriptedSampler(lambda role, prompt, sample_index: "Verdict: Correct")
+    endpoints = EndpointConfig((role,), (f"{server.url}/v1",), ("other",)).connect()
+    sampler.rollout_config = dataclasses.replace(sampler.rollout_config, endpoints=endpoints)
     return sampler
 
 
@@ -74,4 +74,4 @@ def test_a_refused_request_is_an_outage_and_a_dead_server_is_found_at_the_start(
 )
 def test_flags_that_do_not_go_together(settings):
     with pytest.raises(MarsjaxError, match="--endpoint_roles goes with"):
-        EndpointConfig(*settings).players()
+        EndpointConfig(*settings).connect()
