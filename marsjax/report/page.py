@@ -1,4 +1,4 @@
-"""One HTML file that needs no other, and no network."""
+"""A run's report: one HTML file that needs no other, and no network."""
 
 import base64
 import dataclasses
@@ -20,6 +20,8 @@ _SCRIPTS = "elements.js", "charts.js", "overview.js", "tree.js", "browser.js"
 
 @dataclasses.dataclass(frozen=True)
 class ReportConfig(Options):
+    """The flags of the report."""
+
     report_megabytes: float = flag(
         24.0,
         "Most compressed rollouts in the report.",
@@ -30,13 +32,16 @@ class ReportConfig(Options):
 
 
 class Page:
+    """Builds the report of a run folder. It keeps the rollouts that it has already read."""
+
     def __init__(self, folder: epath.Path, config: ReportConfig) -> None:
         self._folder = folder
         self._rollouts = Rollouts(folder / "rollouts", config.report_megabytes * 1e6)
 
     def html(self) -> str:
-        """Of the folder as it is now."""
-        metrics, evaluations = (log_rows(self._folder / f"{n}.jsonl") for n in ("metrics", "eval"))
+        """Returns the page for the run folder as it is now."""
+        metrics = log_rows(self._folder / "metrics.jsonl")
+        evaluations = log_rows(self._folder / "eval.jsonl")
         self._rollouts.read_up_to(max((row["step"] for row in metrics), default=0))
         flags = self._folder / "flags.txt"
         run = {
@@ -44,11 +49,7 @@ class Page:
             "flags": flags.read_bytes().decode(errors="replace") if flags.exists() else "",
             "metrics": metrics,
             "evaluations": evaluations,
-            "scores": [
-                scores | {"folder": path.parent.name}
-                for path in sorted(self._folder.glob("evaluations/*/scores.json"))
-                for scores in storage.read_rows(path)
-            ],
+            "scores": self._scores(),
             "groups": self._rollouts.groups,
             "loggedGroups": self._rollouts.logged_groups,
         }
@@ -61,12 +62,22 @@ class Page:
             run=json.dumps(run, separators=(",", ":")).replace("<", "\\u003c"),
         )
 
+    def _scores(self) -> list[dict[str, Any]]:
+        """Returns what each `marsjax evaluate` of this run scored, with the name of its folder."""
+        rows = []
+        for path in sorted(self._folder.glob("evaluations/*/scores.json")):
+            for scores in storage.read_rows(path):
+                rows.append(scores | {"folder": path.parent.name})
+        return rows
+
 
 def log_rows(path: epath.Path) -> list[dict[str, Any]]:
+    """Returns the rows of a log. Raises `MarsjaxError` unless each has a step."""
     rows = storage.read_rows(path)
     require(all(type(row.get("step")) is int for row in rows), f"{path} has a row with no step")
     return rows
 
 
 def _asset(name: str) -> str:
+    """Returns the text of a template, style sheet or script in this package."""
     return (importlib.resources.files(__package__) / name).read_text("utf-8")

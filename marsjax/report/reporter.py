@@ -12,10 +12,13 @@ from marsjax.report.page import Page, ReportConfig
 from marsjax.report.scalars import Scalars
 
 _LEAST_REST_SECONDS = 5
-_REST_OVER_WORK = 20
+_MOST_REST_SECONDS = 300
+_REST_OVER_WORK = 20  # the thread rests this many times as long as it worked
 
 
 class Reporter:
+    """Owns the thread that writes `report.html` and the TensorBoard scalars."""
+
     def __init__(
         self, folder: epath.Path, config: ReportConfig, warn: Callable[[str], None]
     ) -> None:
@@ -28,15 +31,17 @@ class Reporter:
         self._thread.start()
 
     def refresh(self) -> None:
+        """Asks for the page and the scalars to be written again, and returns at once."""
         self._stale.set()
 
     def close(self, seconds: float | None = None) -> None:
-        """Writes them once more, and waits this long for that."""
+        """Writes the page and the scalars a last time, and waits at most `seconds` for that."""
         self._closing.set()
         self._stale.set()
         self._thread.join(seconds)
 
     def _work(self) -> None:
+        """Writes after each `refresh`, with a rest in between, until `close`."""
         last = False
         while not last:
             self._stale.wait()
@@ -50,5 +55,5 @@ class Reporter:
                     self._warn(f"the report is not current: {fault}")
                 self._last_fault = fault
             rest = max(_LEAST_REST_SECONDS, _REST_OVER_WORK * (time.thread_time() - started))
-            if self._closing.wait(min(rest, 300)):
+            if self._closing.wait(min(rest, _MOST_REST_SECONDS)):
                 self._stale.set()

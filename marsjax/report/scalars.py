@@ -14,11 +14,12 @@ from etils import epath
 from marsjax import storage
 from marsjax.report.page import log_rows
 
+# Each log, and the prefix of its scalars' names.
 _PREFIXES = {"metrics.jsonl": "", "eval.jsonl": "eval/"}
 
 
 class Scalars:
-    """A new file for each batch of rows, since a bucket cannot append."""
+    """Copies new log rows to TensorBoard: a file for each batch, since a bucket cannot append."""
 
     def __init__(self, folder: epath.Path) -> None:
         self._folder = folder
@@ -26,16 +27,19 @@ class Scalars:
         self._files = 0
 
     def update(self) -> None:
+        """Writes the rows that were logged since the last call."""
         target = self._folder / "tensorboard"
         rows = {log: log_rows(self._folder / log)[self._written[log] :] for log in _PREFIXES}
-        events = [_event(row, prefix) for log, prefix in _PREFIXES.items() for row in rows[log]]
+        events = []
+        for log, prefix in _PREFIXES.items():
+            events += [_event(row, prefix) for row in rows[log]]
         with storage.writing(target):
             if not self._files:  # they may hold steps that a resumed run takes again
                 for old in target.glob("*.marsjax"):
                     old.unlink()
             if not events:
                 return
-            header = _nested(3, b"brain.Event:2")
+            header = _bytes_field(3, b"brain.Event:2")
             name = f"events.out.tfevents.{int(time.time())}.{self._files:06d}.marsjax"
             with storage.replacing(target / name) as file:
                 file.writelines(map(_record, [header, *events]))
@@ -44,15 +48,18 @@ class Scalars:
 
 
 def _event(row: dict[str, Any], prefix: str) -> bytes:
-    values = b"".join(
-        _nested(1, _nested(1, (prefix + name).encode(errors="replace")) + _float(2, value))
-        for name, value in row.items()
-        if name != "step" and isinstance(value, int | float)
-    )
-    return _varint(2 << 3) + _varint(row["step"]) + _nested(5, values)
+    """Returns an Event message with a row's step, and a Summary of its numbers."""
+    summary = b""
+    for name, value in row.items():
+        if name != "step" and isinstance(value, int | float):
+            tag = (prefix + name).encode(errors="replace")
+            summary += _bytes_field(1, _bytes_field(1, tag) + _float_field(2, value))
+    step = _varint(2 << 3) + _varint(row["step"])
+    return step + _bytes_field(5, summary)
 
 
 def _record(event: bytes) -> bytes:
+    """Returns an event, with the time, as a TFRecord: length and data, each with a masked CRC."""
     import google_crc32c  # here, so that the accelerator benchmark runs without it
 
     timed = struct.pack("<Bd", 1 << 3 | 1, time.time()) + event
@@ -63,13 +70,18 @@ def _record(event: bytes) -> bytes:
     return record
 
 
-def _nested(field: int, content: bytes) -> bytes:
+def _bytes_field(field: int, content: bytes) -> bytes:
+    """Returns a protobuf field that holds a string or a message."""
     return _varint(field << 3 | 2) + _varint(len(content)) + content
 
 
-def _float(field: int, value: float) -> bytes:
+def _float_field(field: int, value: float) -> bytes:
+    """Returns a protobuf field that holds a 32-bit float."""
     return _varint(field << 3 | 5) + np.array(value, "<f4").tobytes()
 
 
 def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+    """Returns a protobuf varint: seven bits a byte, lowest first, the top bit set if more come."""
+    if number < 128:
+        return bytes([number])
+    return bytes([number & 127 | 128]) + _varint(number >> 7)

@@ -62,9 +62,9 @@ def records(system, script, task_id, question=TASK.question):
 
 
 def svc_tree(task_id, text="", question=TASK.question):
-    def script(role, prompt, member):
-        verdict = f"{text}\nVerdict: {['Correct', 'Incorrect'][member]}"
-        return verdict if role == "verifier" else f"{'45'[member]} {text}"
+    def script(role, prompt, sample_index):
+        verdict = f"{text}\nVerdict: {['Correct', 'Incorrect'][sample_index]}"
+        return verdict if role == "verifier" else f"{'45'[sample_index]} {text}"
 
     system = SolverVerifierCorrector(grader=first_word, group_size=2, rounds=1, picks=1)
     return records(system, script, task_id, question)
@@ -113,7 +113,7 @@ def test_a_problem_is_drawn_as_its_tree_beside_curves_scores_and_time(visit, tmp
 
 
 def test_research_is_drawn_from_system_2_through_its_searches_to_its_readers(visit, tmp_path):
-    def script(role, prompt, member):
+    def script(role, prompt, sample_index):
         if role == "system1":
             return "a note"
         return "<answer>4</answer>" if "a note" in prompt else "<search>sums</search>"
