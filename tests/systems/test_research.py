@@ -33,7 +33,7 @@ def run(plans, reader="NOTE", tokenizer=None, task_id=0, deterministic=True, **s
     """Each plan is one trajectory's replies. Each is marked with its number, so as to follow it."""
     unstarted = collections.deque(range(len(plans)))
 
-    def script(role, prompt, member):
+    def script(role, prompt, sample_index):
         if role == "system1":
             return reader
         marks = re.findall(r"#(\d+)#", prompt)

@@ -22,7 +22,7 @@ def shown(prompt):
 
 def tree(solver=HALF_RIGHT, verifier=HALF_FLAGGED, corrector=HALF_RIGHT, task_id=0, **settings):
     replies = {"solver": solver, "verifier": verifier, "corrector": corrector}
-    sampler = ScriptedSampler(lambda role, prompt, member: replies[role][member])
+    sampler = ScriptedSampler(lambda role, prompt, sample_index: replies[role][sample_index])
     system = SolverVerifierCorrector(**{"grader": first_word} | settings)
     _, groups, _ = run_task(lambda ctx: system.rollout(ctx, TASK), sampler, task_id)
     return groups, sampler
@@ -148,7 +148,9 @@ def test_the_shared_reward_is_the_outcome_of_the_paths_through_a_turn():
 
 def test_an_example_answer_in_the_prompt_is_never_graded():
     task = Task("What is 52 + 6? Write it like \\boxed{58}.", ("58",))
-    sampler = ScriptedSampler(lambda role, prompt, member: ["No idea.", "It is 58."][member])
+    sampler = ScriptedSampler(
+        lambda role, prompt, sample_index: ["No idea.", "It is 58."][sample_index]
+    )
     _, [group], _ = run_task(lambda ctx: Single(group_size=2).rollout(ctx, task), sampler)
     assert group.rewards == (0, 1)
 
@@ -198,13 +200,13 @@ def test_verdicts_are_parsed_strictly(report, verdict):
 def test_the_inference_loop(solver, verifier, corrector, expected):
     lines = {"solver": solver, "verifier": verifier, "corrector": corrector}
     queues = {role: collections.deque(replies) for role, replies in lines.items()}
-    sampler = ScriptedSampler(lambda role, prompt, member: queues[role].popleft())
+    sampler = ScriptedSampler(lambda role, prompt, sample_index: queues[role].popleft())
     answer, groups, _ = run_task(lambda ctx: SolverVerifierCorrector().answer(ctx, "?"), sampler)
     assert answer == expected and not groups and not any(queues.values())
 
 
 def test_evaluation_scores_the_solver_the_system_and_the_verifier(tmp_path):
-    def script(role, prompt, member):
+    def script(role, prompt, sample_index):
         if role == "solver":
             return prompt.split("\n")[1]
         return "4" if role == "corrector" else FAIL if shown(prompt) == "5" else PASS

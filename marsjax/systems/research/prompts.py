@@ -31,20 +31,27 @@ _TAG_USAGE = {
 
 
 class Answer(NamedTuple):
+    """System 2's final answer."""
+
     text: str
 
 
 class ToolCall(NamedTuple):
+    """A call of one tool: its query or code, and what a search's readers should look for."""
+
     tool: str
     argument: str
     purpose: str = ""
 
 
 class Mistake(NamedTuple):
+    """A malformed reply, and the error message that System 2 is shown for it."""
+
     observation: str
 
 
 def tool_schemas(tools: Sequence[str]) -> list[dict[str, Any]]:
+    """Returns the tools as JSON schemas, for a chat template that has its own tool format."""
     schemas = []
     for tool in tools:
         names = _argument_names(tool)
@@ -56,6 +63,10 @@ def tool_schemas(tools: Sequence[str]) -> list[dict[str, Any]]:
 
 
 def opening_messages(question: str, tools: Sequence[str], native: bool, brief: bool) -> Messages:
+    """Returns System 2's first prompt: instructions, or examples if `brief`, and the question.
+
+    `native` means that the chat template describes the tools, so the instructions need not.
+    """
     if brief:
         start = _BRIEF_EXAMPLES
     else:
@@ -65,44 +76,55 @@ def opening_messages(question: str, tools: Sequence[str], native: bool, brief: b
 
 
 def read_move(text: str, tools: Sequence[str], native: bool) -> Answer | ToolCall | Mistake:
-    """One call or one answer. Anything else is a mistake, which the model is told of."""
+    """Returns the action in one of System 2's replies: exactly one tool call, or one answer.
+
+    Anything else is a mistake, which the model is told of. A `native` call is JSON inside
+    <tool_call>; otherwise each tool has a tag of its own.
+    """
     tags = ("answer", "tool_call") if native else ("answer", *_TAG_USAGE)
-    found, at = [], 0
-    while opened := re.compile(f"<({'|'.join(tags)})>").search(text, at):
-        if (end := text.find(f"</{opened[1]}>", opened.end())) < 0:
-            return Mistake(f"Error: <{opened[1]}> was never closed.")
-        found.append((opened[1], text[opened.end() : end]))
-        at = end
+    opening_tag = re.compile(f"<({'|'.join(tags)})>")
+    found, position = [], 0
+    while opened := opening_tag.search(text, position):
+        tag = opened[1]
+        position = text.find(f"</{tag}>", opened.end())
+        if position < 0:
+            return Mistake(f"Error: <{tag}> was never closed.")
+        found.append((tag, text[opened.end() : position]))
     if len(found) != 1:
         return Mistake("Error: give exactly one tool call, or one <answer>...</answer>.")
     [(tag, body)] = found
     if tag == "answer":
         return Answer(body.strip())
     call = _json_call(body) if native else _tag_call(tag, body)
-    if isinstance(call, ToolCall) and call.tool not in tools:
+    if isinstance(call, Mistake):
+        return call
+    if call.tool not in tools:
         return Mistake(f"Error: no such tool. You have: {', '.join(tools) or 'none'}.")
-    if isinstance(call, ToolCall) and not call.argument.strip():
+    if not call.argument.strip():
         return Mistake(f"Error: the {_argument_names(call.tool)[0]} is empty.")
     return call
 
 
 def _json_call(body: str) -> ToolCall | Mistake:
+    """Returns the call in the body of a <tool_call>. A blank purpose defaults to the query."""
     try:
         call = json.loads(body, strict=False)
         tool, arguments = call["name"], call["arguments"]
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        if isinstance(arguments, str):
+            arguments = json.loads(arguments)
         values = [arguments.get(name) for name in _argument_names(tool)]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return Mistake('Error: a call is JSON, as in {"name": ..., "arguments": {...}}.')
     if not all(isinstance(value, str) for value in (tool, *values)):
         return Mistake(f"Error: that call needs {' and '.join(_argument_names(tool))}, as strings.")
-    argument, *purpose = map(well_formed, values)
     if tool == "python":
-        return ToolCall(tool, argument)
-    return ToolCall(tool, argument, purpose[0] if purpose[0].strip() else argument)
+        return ToolCall(tool, well_formed(values[0]))
+    query, purpose = map(well_formed, values)
+    return ToolCall(tool, query, purpose if purpose.strip() else query)
 
 
 def _tag_call(tool: str, body: str) -> ToolCall:
+    """Returns the call in the body of a tool's own tag: code, or "query | purpose"."""
     if tool == "python":
         return ToolCall(tool, body.strip())
     query, _, purpose = map(str.strip, body.partition("|"))
@@ -116,6 +138,7 @@ def _argument_names(tool: Any) -> list[str]:
 _OAK, _JADE = "The tree of Ashby is oak.", "The gem of Ashby is jade."
 _ELM, _TEA = "The tree of Wexel is elm.", "The drink of Wexel is tea."
 
+# System 1's prompt, for each value of --prompts.
 # The results come before the purpose, so that readers of the same results share a prefix.
 READ = {
     "full": Prompt(

@@ -1,7 +1,6 @@
 """`--system=research`: MARS's System 1 and System 2 (arXiv 2510.04935)."""
 
 import asyncio
-import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -22,8 +21,9 @@ from marsjax import (
     option,
 )
 from marsjax.errors import require
-from marsjax.systems.research import prompts as script
+from marsjax.systems.research import prompts
 from marsjax.systems.research.bins import SEPARATOR, pack_bins
+from marsjax.systems.research.prompts import Answer, Mistake, ToolCall
 from marsjax.systems.research.toolbox import Toolbox
 
 _LEAST_BIN_TOKENS = 8
@@ -31,15 +31,22 @@ _LEAST_BIN_TOKENS = 8
 
 @dataclasses.dataclass
 class _Trajectory:
-    last: Turn | None = None
-    readers: list[Turn] = dataclasses.field(default_factory=list)
+    """One attempt at a question: System 2's conversation, and the notes written for it."""
+
+    last_turn: Turn | None = None
+    """System 2's latest turn, which stands for its whole conversation."""
+    notes: list[Turn] = dataclasses.field(default_factory=list)
+    """System 1's turns, one for each bin of search results."""
     answer: str = ""
-    calls: int = 0
+    tool_calls: int = 0
     outage: bool = False
+    """Whether a tool was down, in which case the trajectory has no reward."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Research(Toolbox, System):
+    """System 2 reasons and calls tools, and System 1's readers distil its search results."""
+
     flag_defaults: ClassVar[Mapping[str, str]] = {"loss_mean": "role"}
 
     grader: Callable[[str, tuple[str, ...]], float] = option(
@@ -65,6 +72,7 @@ class Research(Toolbox, System):
     )
 
     def prepare(self) -> None:
+        """Checks the flags, and builds and checks the tools."""
         require(
             self.prompts == "full" or "search" in self.tools, "brief prompts need the search tool"
         )
@@ -72,45 +80,61 @@ class Research(Toolbox, System):
             not 0 < self.bin_tokens < _LEAST_BIN_TOKENS,
             f"--bin_tokens must be {_LEAST_BIN_TOKENS} or more",
         )
-        _ = self.functions
+        _ = self.functions  # the first use builds them
 
     async def rollout(self, ctx: Context, task: Task) -> None:
-        paths = await asyncio.gather(
+        """Rolls out `group_size` trajectories, and emits a group for each of the two systems.
+
+        Every note shares the reward of its trajectory.
+        """
+        trajectories = await asyncio.gather(
             *(self._research(ctx, task.question) for _ in range(self.group_size))
         )
-        rewards = await asyncio.gather(*(self._reward(ctx, task, path) for path in paths))
-        finals = [path.last for path in paths if path.last]
-        unparsed = [
-            not (p.answer or p.outage or t.truncated) for p, t in zip(paths, finals, strict=True)
-        ]
-        ctx.emit(Group.score(finals, rewards, unparsed=unparsed))
+        rewards = await asyncio.gather(*(self._reward(ctx, task, each) for each in trajectories))
 
-        scored = [(p, r) for p, r in zip(paths, rewards, strict=True) if r is not None]
-        if readers := [(turn, reward) for path, reward in scored for turn in path.readers]:
-            group = Group.score(*zip(*readers, strict=True))  # over all M, before the draw
-            ctx.emit(group.select(self._balanced(group, ctx.rng())))
+        last_turns, unparsed = [], []
+        notes: list[Turn] = []
+        note_rewards: list[float] = []
+        for trajectory, reward in zip(trajectories, rewards, strict=True):
+            turn = trajectory.last_turn
+            assert turn
+            last_turns.append(turn)
+            unparsed.append(not (trajectory.answer or trajectory.outage or turn.truncated))
+            if reward is not None:
+                notes += trajectory.notes
+                note_rewards += [reward] * len(trajectory.notes)
+        ctx.emit(Group.score(last_turns, rewards, unparsed=unparsed))
+        if notes:
+            group = Group.score(notes, note_rewards)  # over all the notes, before the draw
+            ctx.emit(group.select(self._balanced_indices(group, ctx.rng())))
 
     async def answer(self, ctx: Context, question: str) -> str:
-        path = await self._research(ctx, question)
-        if path.outage:
+        """Returns the answer of one trajectory. Raises `Outage` if a tool was down."""
+        trajectory = await self._research(ctx, question)
+        if trajectory.outage:
             raise Outage("a tool was down")
-        return path.answer
+        return trajectory.answer
 
     async def evaluate(self, ctx: Context, task: Task) -> dict[str, float | str | None]:
-        path = await self._research(ctx, task.question)
-        if (reward := await self._reward(ctx, task, path)) is None:
+        """Returns the scores of one trajectory, or none after an outage."""
+        trajectory = await self._research(ctx, task.question)
+        reward = await self._reward(ctx, task, trajectory)
+        if reward is None:
             return {}
         return {
             "accuracy": reward >= 1,
-            "answer": path.answer,
-            "f1": grade_f1(path.answer, task.answers),
-            "answered": bool(path.answer),
-            "tool_calls": path.calls,
-            "bins": len(path.readers),
+            "answer": trajectory.answer,
+            "f1": grade_f1(trajectory.answer, task.answers),
+            "answered": bool(trajectory.answer),
+            "tool_calls": trajectory.tool_calls,
+            "bins": len(trajectory.notes),
         }
 
-    def _balanced(self, group: Group, rng: np.random.Generator) -> list[int]:
-        """Exactly `group_size` indices: a draw from too many, or all of too few and duplicates."""
+    def _balanced_indices(self, group: Group, rng: np.random.Generator) -> list[int]:
+        """Returns exactly `group_size` indices into System 1's group.
+
+        They are a draw from too many samples, or all of too few with duplicates drawn.
+        """
         count, size = len(group.turns), self.group_size
         weights = np.abs(group.advantages) if self.balance == "advantage" else np.zeros(count)
         weights = weights + 1e-12  # a sample with no advantage is the last resort
@@ -119,100 +143,122 @@ class Research(Toolbox, System):
             return sorted(rng.choice(count, size, replace=False, p=chances).tolist())
         return [*range(count), *rng.choice(count, size - count, p=chances).tolist()]
 
-    async def _reward(self, ctx: Context, task: Task, path: _Trajectory) -> float | None:
-        if path.outage:
+    async def _reward(self, ctx: Context, task: Task, trajectory: _Trajectory) -> float | None:
+        """Returns the judge's reward if there is one, or else the grader's; None in an outage."""
+        if trajectory.outage:
             return None
-        if not (path.answer and (judge := self.functions.get("judge"))):
-            return await ctx.grade(self.grader, path.answer, task)
-        with contextlib.suppress(Outage):
-            return float(await ctx.call(judge, task.question, path.answer, task.answers))
-        return None
+        judge = self.functions.get("judge") if trajectory.answer else None
+        if not judge:
+            return await ctx.grade(self.grader, trajectory.answer, task)
+        try:
+            return float(await ctx.call(judge, task.question, trajectory.answer, task.answers))
+        except Outage:
+            return None
 
     async def _research(self, ctx: Context, question: str) -> _Trajectory:
-        brief, path = self.prompts == "brief", _Trajectory()
+        """Runs System 2 until it answers, runs out of turns or tokens, or a tool is down."""
+        trajectory = _Trajectory()
+        brief = self.prompts == "brief"
         native = not brief and ctx.tool_format(self.system2) == "qwen"
-        messages: list[Any] = script.opening_messages(question, self.tools, native, brief)
-        schemas = script.tool_schemas(self.tools) if native else []
+        messages: list[Any] = prompts.opening_messages(question, self.tools, native, brief)
+        schemas = prompts.tool_schemas(self.tools) if native else []
         stops = () if native else tuple(f"</{tag}>" for tag in ("answer", *self.tools))
         role = dataclasses.replace(self.system2, stop=self.system2.stop + stops)
         for turns_left in reversed(range(self.max_turns)):
-            opening = (
-                ""
-                if not brief or (path.last and turns_left)
-                else "<search>"
-                if turns_left
-                else "<answer>"
-            )
+            is_first = trajectory.last_turn is None
+            opening = _brief_opening(is_first, is_last=turns_left == 0) if brief else ""
             try:
-                [path.last] = await ctx.generate(role, messages, opening=opening, tools=schemas)
+                [turn] = await ctx.generate(role, messages, opening=opening, tools=schemas)
             except PromptTooLong:
-                if path.last is None:
+                if is_first:
                     raise
                 break  # out of context, so it ends with no answer
-            if path.last.truncated:
+            trajectory.last_turn = turn
+            if turn.truncated:
                 break
-            move = script.read_move(path.last.text, self.tools, native)
-            if isinstance(move, script.Answer):
-                path.answer = move.text
+            move = prompts.read_move(turn.text, self.tools, native)
+            if isinstance(move, Answer):
+                trajectory.answer = move.text
                 break
-            if not turns_left:
+            if turns_left == 0:
                 break
             try:
-                observation = await self._observe(ctx, move, path)
+                observation = await self._observe(ctx, move, trajectory)
             except Outage:
-                path.outage = True
+                trajectory.outage = True
                 break
             if turns_left == 1 and not brief:
                 observation += "\n\nThat was your last tool call. Give your answer now."
-            messages = [path.last, {"role": "tool" if native else "user", "content": observation}]
-        return path
+            messages = [turn, {"role": "tool" if native else "user", "content": observation}]
+        return trajectory
 
     async def _observe(
-        self, ctx: Context, move: script.ToolCall | script.Mistake, path: _Trajectory
+        self, ctx: Context, move: ToolCall | Mistake, trajectory: _Trajectory
     ) -> str:
-        if isinstance(move, script.Mistake):
+        """Runs a tool call, and returns what System 2 sees next: output, notes or an error."""
+        if isinstance(move, Mistake):
             ctx.count("malformed_calls")
             return move.observation
         ctx.count(f"tool_calls/{move.tool}")
-        path.calls += 1
+        trajectory.tool_calls += 1
         if move.tool == "python":
             return str(await ctx.call(self.functions["python"], move.argument))
         found = await ctx.call(self.functions[move.tool], move.argument, self.search_results)
-        if not (results := _texts(found)):
+        results = _result_texts(found)
+        if not results:
             return "No results."
         for result in found:
             ctx.cite(result.get("title") or result["text"][:80], result.get("source") or "")
+        return await self._read_results(ctx, results, move.purpose, trajectory)
+
+    async def _read_results(
+        self, ctx: Context, results: list[str], purpose: str, trajectory: _Trajectory
+    ) -> str:
+        """Returns System 1's notes on search results, or the raw results if `distil` is off."""
+        caller = trajectory.last_turn
+        assert caller
 
         def prompt(text: str) -> Any:
-            return script.READ[self.prompts](results=text, purpose=move.purpose)
+            return prompts.READ[self.prompts](results=text, purpose=purpose)
 
-        template = ctx.count_tokens(prompt(""))
-        budget = min(self.system1.max_prompt_tokens - template, self.bin_tokens or 2**31)
+        template_tokens = ctx.count_tokens(prompt(""))
+        budget = self.system1.max_prompt_tokens - template_tokens
+        if self.bin_tokens:
+            budget = min(budget, self.bin_tokens)
         if budget < _LEAST_BIN_TOKENS:
             ctx.count("purposes_too_long")
             return "Error: the purpose is too long."
 
         def size(text: str) -> int:  # inside the prompt, so that no join takes it over the limit
-            return ctx.count_tokens(prompt(text)) - template
+            return ctx.count_tokens(prompt(text)) - template_tokens
 
         if not self.distil:  # as much of the best as one reader would have had, in half the room
-            assert path.last
-            used = ctx.count_tokens([path.last, {"role": "user", "content": ""}])
+            used = ctx.count_tokens([caller, {"role": "user", "content": ""}])
             room = max(_LEAST_BIN_TOKENS, (self.system2.max_prompt_tokens - used) // 2)
             return pack_bins([SEPARATOR.join(results)], size, min(budget, room))[0]
         bins = pack_bins(results, size, budget)
         ctx.count("bins", len(bins))
-        asks = (ctx.generate(self.system1, prompt(text), parent=path.last) for text in bins)
-        notes = [turn for [turn] in await asyncio.gather(*asks)]
-        path.readers += notes
+        replies = await asyncio.gather(
+            *(ctx.generate(self.system1, prompt(text), parent=caller) for text in bins)
+        )
+        notes = [turn for [turn] in replies]
+        trajectory.notes += notes
         return "\n".join(turn.text for turn in notes if turn.text) or "The readers found nothing."
 
 
-def _texts(found: Any) -> list[str]:
+def _brief_opening(is_first: bool, is_last: bool) -> str:
+    """Returns the tag that starts a small model's reply, so that it searches and then answers."""
+    if is_last:
+        return "<answer>"
+    return "<search>" if is_first else ""
+
+
+def _result_texts(found: Any) -> list[str]:
+    """Checks what a search tool returned, and returns each result that is not blank as text."""
     require(
         isinstance(found, list)
         and all(isinstance(r, dict) and isinstance(r.get("text"), str) for r in found),
         f"a search tool must return a list of dicts that have a 'text', not {found!r:.100}",
     )
-    texts = (f"{result.get('title') or ''}\n{result['text']}".strip() for result in found)
-    return list(filter(None, texts))
+    texts = [f"{result.get('title') or ''}\n{result['text']}".strip() for result in found]
+    return [text for text in texts if text]

@@ -13,16 +13,18 @@ from marsjax.services.cache import ResultCache
 from marsjax.services.service import Limits, Service, bearer, key_from
 from marsjax.storage import cache_root
 from marsjax.tools.python.sandbox import PythonTool
-from marsjax.tools.search import remote as remote_search
+from marsjax.tools.search import remote
 from marsjax.tools.search.index import open_corpus
 from marsjax.tools.search.pages import Pages
 
 Search = Callable[[str, int], list[dict[str, Any]]]
-"""(a query, how many results) -> results, each with a `text` and perhaps a `title`."""
+"""A search tool: from a query and a count to results, each with a `text` and perhaps a `title`."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Toolbox(Options):
+    """The flags of the tools and the judge, and the functions that are built from them."""
+
     tools: tuple[str, ...] = flag(
         ("search",), "The tools that System 2 may call.", choices=("search", "scholar", "python")
     )
@@ -60,13 +62,18 @@ class Toolbox(Options):
         """Each chosen tool by name, and "judge" if there is one. The first use checks them all."""
         found: dict[str, Callable[..., Any]] = {}
         for name in self.tools:
-            build = self._python if name == "python" else functools.partial(self._search, name)
-            found[name] = getattr(self, f"{name}_tool") or build()
+            if users_own := getattr(self, f"{name}_tool"):
+                found[name] = users_own
+            elif name == "python":
+                found[name] = self._python()
+            else:
+                found[name] = self._search(name)
         if self.judge_url or self.judge_model:
             found["judge"] = self._judge()
         return found
 
     def _python(self) -> PythonTool:
+        """Returns the Python tool, once it has run a first program."""
         tool = PythonTool(
             self.python_seconds, self.python_memory_mb * 2**20, not self.unsandboxed_python
         )
@@ -77,6 +84,7 @@ class Toolbox(Options):
         return tool
 
     def _search(self, name: str) -> Search:
+        """Returns the "search" or "scholar" tool on the chosen back end, which it checks."""
         backend, scholar = self.search_backend, name == "scholar"
         on_the_web = backend in ("serper", "searxng")
         require(on_the_web or not scholar, "scholar needs --search_backend=serper or searxng")
@@ -87,30 +95,30 @@ class Toolbox(Options):
 
         url, headers = self.search_url, {}
         if backend == "serper":
-            url, headers = (
-                url or remote_search.SERPER_URL,
-                {"X-API-KEY": key_from("SERPER_API_KEY")},
-            )
+            url = url or remote.SERPER_URL
+            headers = {"X-API-KEY": key_from("SERPER_API_KEY")}
             require(headers["X-API-KEY"], "--search_backend=serper needs SERPER_API_KEY to be set")
         service = self._service("--search_url", url, headers)
         if not on_the_web:
-            service.check(lambda: remote_search.retrieve(service, "water", 1))
-            return functools.partial(remote_search.retrieve, service)
+            service.check(lambda: remote.retrieve(service, "water", 1))
+            return functools.partial(remote.retrieve, service)
 
-        engine = remote_search.serper if backend == "serper" else remote_search.searxng
+        engine = remote.serper if backend == "serper" else remote.searxng
         service.check(lambda: engine(service, "water", 1, scholar))
         pages = Pages(ResultCache(cache_root(self.cache_dir)), self.request_seconds)
         threads = concurrent.futures.ThreadPoolExecutor(self.request_concurrency, "marsjax-page")
 
+        # Checkpoints hold this function's qualified name, so it must not be moved or renamed.
         def search_the_web(query: str, count: int) -> list[dict[str, Any]]:
             results = engine(service, query, count, scholar)
-            return (
-                remote_search.with_pages(results, pages, threads) if self.fetch_pages else results
-            )
+            if self.fetch_pages:
+                return remote.with_pages(results, pages, threads)
+            return results
 
         return search_the_web
 
     def _judge(self) -> Callable[[str, str, Sequence[str]], bool]:
+        """Returns the judge, from (question, answer, references) to a verdict, once checked."""
         require(self.judge_url and self.judge_model, "a judge needs --judge_url and --judge_model")
         service = self._service("--judge_url", self.judge_url, bearer("JUDGE_API_KEY"))
         ask = functools.partial(judge, service, self.judge_model)
@@ -118,5 +126,6 @@ class Toolbox(Options):
         return ask
 
     def _service(self, name: str, url: str, headers: dict[str, str]) -> Service:
+        """Returns a cached client of `url`. `name` is its flag, for error messages."""
         limits = Limits(self.request_seconds, self.request_concurrency, self.outage_seconds)
         return Service(name, url, limits, ResultCache(cache_root(self.cache_dir)), headers)
