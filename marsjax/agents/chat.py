@@ -13,18 +13,20 @@ from marsjax.data.text import well_formed
 from marsjax.errors import MarsjaxError, first_line
 
 _THINK, _END_THINK = "<think>", "</think>"
-_SPEAKERS = ("system", "user", "assistant", "tool")
+_MESSAGE_ROLES = ("system", "user", "assistant", "tool")
+# A placeholder, for renderings that only find out what the template writes around a message.
 _QUESTION = {"role": "user", "content": "?"}
 # Some templates print the date, and a prompt that changed overnight could not be resumed.
-_TODAY = datetime.date(2025, 1, 1)
+_FIXED_DATE = datetime.date(2025, 1, 1)
 
 
 class Chat:
-    """A message's content is always plain text: only the template may write control tokens.
+    """Encodes prompts and decodes replies with a tokenizer and its chat template.
 
-    To that end each control string inside a content gets a mark after its first character. The
-    rendered prompt is cut at the marks and its pieces are encoded apart. A prompt with no such
-    string is encoded whole, exactly as transformers would.
+    A message's content is always plain text: only the template may write control tokens. To that
+    end each control string inside a content gets a mark after its first character. The rendered
+    prompt is cut at the marks and its pieces are encoded apart. A prompt with no such string is
+    encoded whole, exactly as transformers would.
     """
 
     def __init__(self, tokenizer: Any, end_tokens: Collection[int]) -> None:
@@ -32,66 +34,75 @@ class Chat:
         self._end_tokens = end_tokens
         self._template = re.sub(
             r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""",
-            lambda call: repr(_TODAY.strftime(call[2])),
+            lambda call: repr(_FIXED_DATE.strftime(call[2])),
             tokenizer.get_chat_template(),
         )
-        added = {token.content: (i, token) for i, token in tokenizer.added_tokens_decoder.items()}
-        controls = {_THINK, _END_THINK} | {
-            text
-            for text, (_, token) in added.items()
-            if len(text) > 1 and (token.special or re.fullmatch(r"<.+>|\[.+\]", text))
-        }
-        self._controls = re.compile(f"(?=(?:{'|'.join(map(re.escape, sorted(controls)))})).", re.S)
-        self._think_ids = {tag: added[tag][0] for tag in (_THINK, _END_THINK) if tag in added}
+        controls = {_THINK, _END_THINK}
+        self._think_ids: dict[str, int] = {}
+        for token_id, token in tokenizer.added_tokens_decoder.items():
+            text = token.content
+            if len(text) > 1 and (token.special or re.fullmatch(r"<.+>|\[.+\]", text)):
+                controls.add(text)
+            if text in (_THINK, _END_THINK):
+                self._think_ids[text] = token_id
+        any_control = "|".join(re.escape(control) for control in sorted(controls))
+        self._control_start = re.compile(f"(?=(?:{any_control})).", re.S)  # its first character
         # Sentencepiece puts a space before a text; a piece of one is encoded behind an anchor.
-        self._anchor = "\n" if self.decode(self._ids("\n") + self._ids("a")) == "\n a" else ""
-        without_opener = self._render([_QUESTION], opener=False)
-        self._opener = self._render([_QUESTION]).removeprefix(without_opener)
+        adds_space = self.decode(self._encode_text("\n") + self._encode_text("a")) == "\n a"
+        self._anchor = "\n" if adds_space else ""
+        question = self._render([_QUESTION], add_generation_prompt=False)
+        self._generation_prompt = self._render([_QUESTION]).removeprefix(question)
         self.tool_format = "qwen" if self._asks_for_json_calls() else None
 
     def encode(
         self, messages: Sequence[Message], opening: str = "", tools: Sequence[Any] = ()
     ) -> tuple[int, ...]:
-        """The prompt for the next reply. `opening` and `tools` are the system's, not escaped."""
-        last = max((i for i, m in enumerate(messages) if isinstance(m, Turn)), default=-1)
-        written = [_checked(message) for message in messages[last + 1 :]]
-        used = set(opening).union(*(message["content"] for message in written))
-        mark, stand_in = itertools.islice(
-            (c for c in map(chr, range(0xF0000, 0x110000)) if c not in used), 2
-        )
-        escaped = [
-            {**m, "content": self._controls.sub(rf"\g<0>{mark}", m["content"])} for m in written
-        ]
-        if last < 0:
-            first, *rest = (self._render(escaped, tools=tools) + opening).split(mark)
-            return (*self._ids(first), *self._piece_ids(rest))
+        """Returns the token ids of the prompt for the next reply.
 
-        # Rendering the turn again could drop its thinking or encode it differently.
-        turn = messages[last]
-        assert isinstance(turn, Turn)
+        The last `Turn` in `messages` stands for the whole conversation up to it. `opening` and
+        `tools` are the system's own, so they are not escaped.
+        """
+        turn, after_turn = _split_at_last_turn(messages)
+        written = [_checked(message) for message in after_turn]
+        mark, stand_in = _unused_characters([opening, *(each["content"] for each in written)])
+        escaped = [
+            {**message, "content": self._control_start.sub(rf"\g<0>{mark}", message["content"])}
+            for message in written
+        ]
+        if turn is None:
+            first, *rest = (self._render(escaped, tools=tools) + opening).split(mark)
+            return (*self._encode_text(first), *self._encode_pieces(rest))
+
+        # Rendering the turn again could drop its thinking or encode it differently. So its tokens
+        # are kept, and only what the template writes after a stand-in for it is encoded.
         before = [_QUESTION, {"role": "assistant", "content": stand_in}]
-        glue = self._render(before + escaped).partition(stand_in)[2]
+        suffix = self._render(before + escaped).partition(stand_in)[2]
         if turn.tokens[-1] in self._end_tokens:
             end = self.decode(turn.tokens[-1:])
-            glue = glue.lstrip(" ").removeprefix(end) if glue.lstrip(" ").startswith(end) else glue
-        return (*turn._request.prompt, *turn.tokens, *self._piece_ids((glue + opening).split(mark)))
+            if suffix.lstrip(" ").startswith(end):  # the turn has written it already
+                suffix = suffix.lstrip(" ").removeprefix(end)
+        suffix_ids = self._encode_pieces((suffix + opening).split(mark))
+        return (*turn._request.prompt, *turn.tokens, *suffix_ids)
 
     def reply_ids(self, text: str) -> list[int]:
-        """As if the model had said `text`, as plain letters, and ended."""
-        cuts = [0, *(control.end() for control in self._controls.finditer(text)), len(text)]
-        end = self._tokenizer.eos_token_id
+        """Returns the token ids of a reply that says `text`, as plain letters, and then ends."""
+        cuts = [0, *(control.end() for control in self._control_start.finditer(text)), len(text)]
         pieces = [text[start:stop] for start, stop in itertools.pairwise(cuts)]
-        return [*self._piece_ids(pieces), min(self._end_tokens) if end is None else end]
+        end = self._tokenizer.eos_token_id
+        if end is None:
+            end = min(self._end_tokens)
+        return [*self._encode_pieces(pieces), end]
 
     def decode(self, tokens: Sequence[int]) -> str:
+        """Returns the text of `tokens`, control tokens included."""
         return self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
 
     def read(self, tokens: Sequence[int], opening: str = "") -> tuple[str, str]:
-        """A reply's thinking and its text. Thinking that never ends leaves no text."""
+        """Returns a reply's thinking and its text. Thinking that never ends leaves no text."""
         if tokens and tokens[-1] in self._end_tokens:
             tokens = tokens[:-1]
         thinking, _, text = opening.rpartition(_END_THINK)
-        still_thinking = _THINK in (self._opener + opening).rpartition(_END_THINK)[2]
+        still_thinking = _THINK in (self._generation_prompt + opening).rpartition(_END_THINK)[2]
         before, ended, after, reopened = self._split_thinking(list(tokens))
         if ended:
             thinking, text, still_thinking = thinking + text + before, "", False
@@ -101,6 +112,7 @@ class Chat:
         return thinking.strip().removeprefix(_THINK).strip(), text.strip()
 
     def _asks_for_json_calls(self) -> bool:
+        """Returns whether the template asks for tool calls as JSON in <tool_call>, like Qwen's."""
         tool = {"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}
         try:
             prompt = self._render([_QUESTION], tools=[tool])
@@ -109,55 +121,89 @@ class Chat:
         return bool(re.search(r'<tool_call>\s*\{"name"', prompt))
 
     def _split_thinking(self, tokens: list[int]) -> tuple[str, bool, str, bool]:
-        """What precedes the last end of thinking, if any; what follows; whether that thinks."""
+        """Splits a reply at its last </think>.
+
+        Returns the text before it, whether there is one, the text after it (all the text if there
+        is none), and whether that text starts to think.
+        """
         if len(self._think_ids) < 2:
-            before, ended, after = self._continuation(tokens).rpartition(_END_THINK)
+            before, ended, after = self._decode_continuation(tokens).rpartition(_END_THINK)
             return before, bool(ended), after, after.lstrip().startswith(_THINK)
         # Where the tags are tokens, the same letters spelt out are only a quotation.
         ends = [i for i, token in enumerate(tokens) if token == self._think_ids[_END_THINK]]
-        head, tail = (tokens[: ends[-1]], tokens[ends[-1] + 1 :]) if ends else ([], tokens)
+        if ends:
+            head, tail = tokens[: ends[-1]], tokens[ends[-1] + 1 :]
+        else:
+            head, tail = [], tokens
         reopened = self._think_ids[_THINK] in tail
-        return self._continuation(head), bool(ends), self._continuation(tail), reopened
+        before, after = self._decode_continuation(head), self._decode_continuation(tail)
+        return before, bool(ends), after, reopened
 
-    def _continuation(self, tokens: list[int]) -> str:
-        return self.decode(self._ids(self._anchor) + tokens).removeprefix(self._anchor)
+    def _decode_continuation(self, tokens: list[int]) -> str:
+        """Returns the text of tokens that follow other text, so that a leading space is kept."""
+        return self.decode(self._encode_text(self._anchor) + tokens).removeprefix(self._anchor)
 
     def _render(
-        self, messages: Sequence[Mapping[str, str]], opener: bool = True, tools: Sequence[Any] = ()
+        self,
+        messages: Sequence[Mapping[str, str]],
+        add_generation_prompt: bool = True,
+        tools: Sequence[Any] = (),
     ) -> str:
+        """Returns the chat template's text for `messages`."""
         try:
             return self._tokenizer.apply_chat_template(
                 list(messages),
                 tools=list(tools) or None,
                 tokenize=False,
-                add_generation_prompt=opener,
+                add_generation_prompt=add_generation_prompt,
                 chat_template=self._template,
             )
         except jinja2.TemplateError as error:
             raise MarsjaxError(f"the model's chat template failed: {first_line(error)}") from error
 
-    def _ids(self, text: str) -> list[int]:
+    def _encode_text(self, text: str) -> list[int]:
         return self._tokenizer.encode(well_formed(text), add_special_tokens=False, verbose=False)
 
-    def _piece_ids(self, pieces: Sequence[str]) -> list[int]:
-        anchor, ids = self._ids(self._anchor), []
+    def _encode_pieces(self, pieces: Sequence[str]) -> list[int]:
+        """Returns the ids of pieces that follow other text. No token spans two of them."""
+        anchor = self._encode_text(self._anchor)
+        ids = []
         for piece in pieces:
-            anchored = self._ids(self._anchor + piece)
-            ids += (
-                anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else self._ids(piece)
-            )
+            anchored = self._encode_text(self._anchor + piece)
+            if anchored[: len(anchor)] == anchor:
+                ids += anchored[len(anchor) :]
+            else:  # the anchor merged with the piece
+                ids += self._encode_text(piece)
         return ids
 
 
+def _split_at_last_turn(messages: Sequence[Message]) -> tuple[Turn | None, Sequence[Message]]:
+    """Returns the last `Turn` among `messages`, if there is one, and the messages after it."""
+    last_turn, start = None, 0
+    for index, message in enumerate(messages):
+        if isinstance(message, Turn):
+            last_turn, start = message, index + 1
+    return last_turn, messages[start:]
+
+
+def _unused_characters(texts: Sequence[str]) -> tuple[str, str]:
+    """Returns two private-use characters that none of `texts` has."""
+    used = set("".join(texts))
+    unused = (chr(code) for code in range(0xF0000, 0x110000) if chr(code) not in used)
+    first, second = itertools.islice(unused, 2)
+    return first, second
+
+
 def _checked(message: Any) -> Mapping[str, str]:
+    """Returns `message`, or raises `TypeError` unless it is a role and a string content."""
     if not (
         isinstance(message, Mapping)
         and message.keys() == {"role", "content"}
-        and message["role"] in _SPEAKERS
+        and message["role"] in _MESSAGE_ROLES
         and isinstance(message["content"], str)
     ):
         raise TypeError(
-            f"a message is a Turn, or has a role ({', '.join(_SPEAKERS)}) and a string content; "
-            f"got {message!r:.100}"
+            f"a message is a Turn, or has a role ({', '.join(_MESSAGE_ROLES)}) and a string "
+            f"content; got {message!r:.100}"
         )
     return message

@@ -4,14 +4,16 @@ import dataclasses
 import math
 import statistics
 from collections.abc import Sequence
-from typing import Any
 
 from marsjax.agents.turns import Turn
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Group:
-    """Make one with `Group.score`. A turn stands for its whole conversation, and counts once."""
+    """Turns of one role whose rewards are compared with each other, as GRPO does.
+
+    Make one with `Group.score`. A turn stands for its whole conversation, and counts once.
+    """
 
     turns: tuple[Turn, ...]
     rewards: tuple[float | None, ...]
@@ -26,7 +28,7 @@ class Group:
         *,
         unparsed: Sequence[bool] | None = None,
     ) -> "Group":
-        """Advantage = (reward - mean) / population standard deviation.
+        """Returns a group with advantages of (reward - mean) / population standard deviation.
 
         A reward of None, as after an outage, leaves its turn out of the statistics and the loss.
         `unparsed` marks turns for the logs only; by default, those that ended with no text.
@@ -37,7 +39,8 @@ class Group:
             raise ValueError(
                 f"a group needs a reward for each turn: {len(rewards)} for {len(turns)}"
             )
-        if len(roles := {turn.role for turn in turns}) > 1:
+        roles = {turn.role for turn in turns}
+        if len(roles) > 1:
             raise ValueError(f"a group's turns must have one role, not {sorted(roles)}")
         values = tuple(None if reward is None else float(reward) for reward in rewards)
         return cls(
@@ -48,23 +51,32 @@ class Group:
         )
 
     def select(self, indices: Sequence[int]) -> "Group":
-        """These members, repeats allowed, with the advantages that they had in the whole group."""
+        """Returns a group of the turns at `indices`, repeats allowed.
+
+        They keep the advantages that they had in the whole group.
+        """
         if not len(indices):
             raise ValueError("a group needs at least one member")
-        columns: Any = {name: tuple(each[i] for i in indices) for name, each in vars(self).items()}
-        return Group(**columns)
+        return Group(
+            turns=tuple(self.turns[i] for i in indices),
+            rewards=tuple(self.rewards[i] for i in indices),
+            advantages=tuple(self.advantages[i] for i in indices),
+            unparsed=tuple(self.unparsed[i] for i in indices),
+        )
 
     @property
     def role(self) -> str:
+        """The name of the role that wrote these turns."""
         return self.turns[0].role
 
     @property
     def flat(self) -> bool:
-        """Whether no turn did better than another, so that there is nothing to learn."""
+        """Whether this is a zero-variance group: no turn did better, so nothing can be learnt."""
         return not any(self.advantages)
 
 
 def _advantages(rewards: tuple[float | None, ...]) -> tuple[float, ...]:
+    """Returns the standardised rewards: 0 for a None, and for all if the rest are equal."""
     scored = [reward for reward in rewards if reward is not None]
     if not all(map(math.isfinite, scored)):
         raise ValueError(f"rewards must be finite numbers or None, not {list(rewards)}")

@@ -27,14 +27,14 @@ class System(Options, abc.ABC):
 
     @abc.abstractmethod
     async def rollout(self, ctx: Context, task: Task) -> None:
-        """Plays one training task, and emits groups. It may see the reference."""
+        """Rolls out one training task, and emits groups. It may see the reference."""
 
     @abc.abstractmethod
     async def answer(self, ctx: Context, question: str) -> str:
         """Answers one question, with no reference. An empty string is no answer."""
 
     async def evaluate(self, ctx: Context, task: Task) -> dict[str, float | str | None]:
-        """One task's scores. Each name is averaged over the tasks that give it a number.
+        """Returns one task's scores. Each name is averaged over the tasks that give it a number.
 
         The text under `answer`, or `answer/<role>`, is what the matching `accuracy` scored.
         """
@@ -42,16 +42,18 @@ class System(Options, abc.ABC):
         return {"accuracy": await ctx.grade(self.grader, answer, task), "answer": answer}
 
     def final_answer(self, text: str) -> str:
-        """The part of an answer that counts in a majority vote. An empty string abstains."""
+        """Returns the part of an answer that counts in a majority vote, or "" to abstain."""
         if self.grader is grade_math or "\\boxed{" in text:
-            return next(iter(final_answers(text)), "")
+            readings = final_answers(text)
+            return readings[0] if readings else ""
         return text.strip()
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
-        """An evaluation's row, from the means of `evaluate`'s scores."""
+        """Returns an evaluation's row, given the means of `evaluate`'s scores."""
         return means
 
 
 def roles_of(system: System) -> list[Role]:
+    """Returns a system's roles, in the order of its fields."""
     values = (getattr(system, field.name) for field in dataclasses.fields(system))
     return [value for value in values if isinstance(value, Role)]

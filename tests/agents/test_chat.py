@@ -191,7 +191,7 @@ def test_a_sentencepiece_tokenizer(sentencepiece_model):
 
 
 def test_a_trajectory_of_many_turns_enters_its_baseline_once():
-    sampler = ScriptedSampler(lambda role, prompt, member: "x")
+    sampler = ScriptedSampler(lambda role, prompt, sample_index: "x")
 
     async def trajectory(ctx, length):
         [turn] = await ctx.generate(ROLE, [user("go")])

@@ -6,7 +6,7 @@ from marsjax.rollout.scripted import ScriptedSampler, Truncated, run_task
 from tests.support.scripted import user
 
 SAMPLER = ScriptedSampler(
-    lambda role, prompt, member: [Truncated("long"), "", "a", "b"][member % 4]
+    lambda role, prompt, sample_index: [Truncated("long"), "", "a", "b"][sample_index % 4]
 )
 
 
