@@ -23,10 +23,12 @@ RUNTIMES = {
     "v5p": "v2-alpha-tpuv5",
     "v6e": "v2-alpha-tpuv6e",
 }
+# The environment variables that are passed on to the workers.
 KEYS = ("HF_TOKEN", "SERPER_API_KEY", "JUDGE_API_KEY")
+# The states of a queued resource that has to be deleted and requested again.
 LOST = ("SUSPENDED", "FAILED")
 SAVED_ON_SIGTERM = "143"
-MARK = "marsjax-state:"
+MARK = "marsjax-state:"  # starts the line on which a worker reports its state
 CALL_SECONDS = 1800  # a preemption can leave ssh hanging
 TRIES = 3
 
@@ -41,6 +43,7 @@ test -d marsjax-venv || python3 -m uv venv --quiet --python 3.12 marsjax-venv
 cd marsjax
 python3 -m uv pip install --quiet --python ../marsjax-venv -c constraints.txt -e '.[tpu]'
 """
+# Starts training in the background. Its process id, log and exit status go to files.
 START = """rm -f marsjax.status marsjax.shown
 (
   . marsjax-upload/keys
@@ -50,6 +53,7 @@ START = """rm -f marsjax.status marsjax.shown
   echo $! > ../marsjax.pid
 )
 """
+# Prints the new lines of process 0's log, and then the worker's state.
 # JAX numbers the processes by the chips' places, so each worker's log says whether it is 0's.
 POLL = f"""if test -s marsjax.status; then state=$(cat marsjax.status)
 elif grep -qs launch/train.py "/proc/$(cat marsjax.pid 2> /dev/null)/cmdline"; then state=running
@@ -64,12 +68,16 @@ echo "{MARK}$state"
 
 
 class Slice:
+    """A TPU slice, as a queued resource that is driven through gcloud."""
+
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
 
     def gcloud(self, group: str, verb: str, *words: str) -> subprocess.CompletedProcess[str]:
+        """Runs `gcloud compute tpus <group> <verb>`, or only prints it in a dry run."""
         place = [f"--zone={self.options.zone}", "--quiet"]
-        place += [f"--project={self.options.project}"] * bool(self.options.project)
+        if self.options.project:
+            place.append(f"--project={self.options.project}")
         command = ["gcloud", "compute", "tpus", group, verb, *words, *place]
         if self.options.dry_run:
             print(shlex.join(command))
@@ -82,17 +90,19 @@ class Slice:
             return subprocess.CompletedProcess(command, 1, "", "it timed out")
 
     def on_workers(self, script: str) -> subprocess.CompletedProcess[str]:
+        """Runs a shell script on every worker, over ssh."""
         how = "--worker=all", f"--command={script}", "--ssh-flag=-oServerAliveInterval=30"
         return self.gcloud("tpu-vm", "ssh", self.options.name, *how)
 
     def state(self) -> str:
-        """Empty if there is no such slice."""
+        """Returns the state of the queued resource, or "" if there is no such slice."""
         found = self.gcloud(
             "queued-resources", "describe", self.options.name, "--format=value(state.state)"
         )
         return "" if "NOT_FOUND" in found.stderr else checked(found).stdout.strip()
 
     def acquire(self) -> None:
+        """Waits until the slice is active. It requests one if there is none, or it was lost."""
         options, queued = self.options, False
         while (state := self.state()) != "ACTIVE":
             if state == "FAILED" and queued:
@@ -100,20 +110,28 @@ class Slice:
             if state in LOST:
                 checked(self.gcloud("queued-resources", "delete", options.name, "--force"))
             if state in (*LOST, ""):
-                kind = [
-                    f"--accelerator-type={options.type}",
-                    f"--runtime-version={options.runtime}",
-                ]
-                kind += ["--spot"] * options.spot + options.create_flag
-                node = f"--node-id={options.name}"
-                checked(self.gcloud("queued-resources", "create", options.name, node, *kind))
+                self.create()
                 queued = True
             if options.dry_run:
                 return
             print(f"waiting for the slice ({state or 'requested'})", flush=True)
             time.sleep(options.poll_seconds)
 
+    def create(self) -> None:
+        """Requests the slice as a queued resource."""
+        options = self.options
+        flags = [
+            f"--node-id={options.name}",
+            f"--accelerator-type={options.type}",
+            f"--runtime-version={options.runtime}",
+        ]
+        if options.spot:
+            flags.append("--spot")
+        flags += options.create_flag
+        checked(self.gcloud("queued-resources", "create", options.name, *flags))
+
     def start(self) -> None:
+        """Uploads the code, installs it and starts training, on every worker."""
         print("installing on every worker", flush=True)
         with tempfile.TemporaryDirectory() as temporary:
             upload = pack_upload(Path(temporary, "marsjax-upload"))
@@ -123,28 +141,37 @@ class Slice:
         checked(self.on_workers(START.format(flags=shlex.join(self.options.flags))))
 
     def poll(self) -> set[str]:
-        """Prints what is new in process 0's log, and gives the workers' states."""
+        """Prints what is new in process 0's log, and returns the workers' states.
+
+        A state is "running", "idle", "unreachable" or an exit status.
+        """
         result, states = self.on_workers(POLL), set()
         for line in result.stdout.splitlines():
             if line.startswith(MARK):
                 states.add(line.removeprefix(MARK))
             else:
                 print(line, flush=True)
-        return states | ({"unreachable"} if result.returncode else set())
+        if result.returncode:
+            states.add("unreachable")
+        return states
 
 
 class GcloudFailed(Exception):
-    pass
+    """A gcloud command failed, or could not reach the workers."""
 
 
 def checked(result: subprocess.CompletedProcess[str]) -> subprocess.CompletedProcess[str]:
+    """Returns `result`, or raises `GcloudFailed` if its command failed."""
     if result.returncode:
         raise GcloudFailed(f"{' '.join(result.args[:5])} failed: {result.stderr.strip()[-2000:]}")
     return result
 
 
 def pack_upload(folder: Path) -> Path:
-    """The files that git does not ignore, and the keys, which a command line would expose."""
+    """Makes `folder`, with what the workers need, and returns it.
+
+    That is the files that git does not ignore, and the keys, which a command line would expose.
+    """
     listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     names = subprocess.run(listing, capture_output=True, check=True).stdout.split(b"\0")
     folder.mkdir(mode=0o700)
@@ -157,17 +184,22 @@ def pack_upload(folder: Path) -> Path:
 
 
 def supervise(tpu: Slice) -> int:
-    """Until the run ends on a slice that is still there."""
+    """Keeps the run going through preemptions, and returns its exit status.
+
+    It returns once the run ends on a slice that is still there.
+    """
     options, failures = tpu.options, 0
     while True:
         try:
             tpu.acquire()
-            if "unreachable" in (states := tpu.poll()):  # it may be running, so start nothing
+            states = tpu.poll()
+            if "unreachable" in states:  # it may be running, so start nothing
                 raise GcloudFailed("some workers do not answer ssh")
             if "running" not in states:
                 tpu.start()
         except GcloudFailed as error:
-            if (failures := failures + 1) == TRIES:
+            failures += 1
+            if failures == TRIES:
                 raise
             print(f"warning: {error}", file=sys.stderr)
             time.sleep(options.poll_seconds)
@@ -175,13 +207,14 @@ def supervise(tpu: Slice) -> int:
         failures = 0
         if options.dry_run:
             return 0
-        if (status := watch(tpu)) is not None:
+        status = watch(tpu)
+        if status is not None:
             return status
         print("the run was preempted, and will resume, on a new slice if need be", flush=True)
 
 
 def watch(tpu: Slice) -> int | None:
-    """The run's exit status, or None if it was preempted."""
+    """Follows the run to its end, and returns its exit status, or None if it was preempted."""
     while (states := tpu.poll()) != {"0"}:
         time.sleep(tpu.options.poll_seconds)
         if not alive(tpu) or states == {SAVED_ON_SIGTERM}:
@@ -193,6 +226,7 @@ def watch(tpu: Slice) -> int | None:
 
 
 def alive(tpu: Slice) -> bool:
+    """Returns whether the slice is still active, or True if gcloud cannot say."""
     try:
         return tpu.state() == "ACTIVE"
     except GcloudFailed as error:  # this machine's network, more likely than not
@@ -201,6 +235,7 @@ def alive(tpu: Slice) -> bool:
 
 
 def main() -> int:
+    """Reads the command line, supervises the run, and returns the exit status."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

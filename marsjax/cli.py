@@ -22,7 +22,7 @@ _COMMANDS = {
 
 
 def launch(*command: str) -> NoReturn:
-    """As a process of its own, with the rest of the command line."""
+    """Runs `command` with the rest of this process's command line, and exits with its status."""
     arguments = [*command, *sys.argv[1:]]
     if arguments[1:] and "--help" not in arguments:
         environment.restart_with_tuned_malloc()
@@ -30,6 +30,7 @@ def launch(*command: str) -> NoReturn:
 
 
 def main(arguments: Sequence[str]) -> int:
+    """Runs a command, and returns its exit status. An expected error is printed as one line."""
     command, *flags = arguments or ["--help"]
     if command in ("-h", "--help"):
         print("usage: marsjax <command> [--flagfile=...] [--flag=value ...] [--help]")

@@ -15,18 +15,22 @@ _MALLOC = "hugetlb=1", "mmap_max=0", "arena_max=1", f"trim_threshold={2**40}"
 
 
 def has_tpu() -> bool:
+    """Returns whether libtpu is installed and a TPU is attached."""
     return bool(importlib.util.find_spec("libtpu")) and any(map(glob.glob, _TPU_FILES))
 
 
 def has_cuda_plugin() -> bool:
+    """Returns whether JAX's CUDA plugin is installed, with or without a GPU."""
     return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (13, 12))
 
 
 def has_accelerator() -> bool:
+    """Returns whether this machine has a TPU or a GPU, judging by its device files."""
     return has_tpu() or any(map(glob.glob, _GPU_FILES))
 
 
 def prepare() -> None:
+    """Sets defaults for the environment variables that JAX, libtpu and transformers read."""
     # With no TPU attached, libtpu would ask the cloud's metadata server about one.
     if importlib.util.find_spec("libtpu") and not has_tpu():
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
@@ -46,11 +50,13 @@ def prepare() -> None:
 
 def gpu_memory_share() -> float:
     """Returns the share of a GPU's memory that JAX takes."""
-    name = next(filter(os.environ.get, _MEMORY_SHARES), "")
-    try:
-        return float(os.environ.get(name, GPU_MEMORY_SHARE))
-    except ValueError as error:
-        raise MarsjaxError(f"{name} must be a number, not {os.environ[name]!r}") from error
+    for name in _MEMORY_SHARES:
+        if share := os.environ.get(name):
+            try:
+                return float(share)
+            except ValueError as error:
+                raise MarsjaxError(f"{name} must be a number, not {share!r}") from error
+    return GPU_MEMORY_SHARE
 
 
 def add_xla_flag(name: str, value: str) -> None:

@@ -32,5 +32,6 @@ def require(condition: object, message: str) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, short enough to quote in one of ours."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    """Returns the first line of an error, or else its type's name, to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

@@ -20,31 +20,38 @@ from marsjax.errors import MarsjaxError, first_line, require
 
 
 def cache_root(chosen: str = "") -> Path:
+    """Returns the cache folder: `chosen`, or else marsjax's under the user's cache folder."""
     default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "marsjax")
     return Path(os.path.expanduser(chosen or default))
 
 
 def is_remote(path: epath.PathLike) -> bool:
+    """Returns whether `path` is a URL, such as a bucket's, and not on a local disk."""
     return "://" in str(path)
 
 
 @contextlib.contextmanager
 def writing(path: epath.PathLike) -> Iterator[None]:
-    """Names `path` and the cause in whatever goes wrong."""
+    """Turns any error in the block into a `MarsjaxError` that names `path` and the cause."""
     try:
         yield
     except MarsjaxError:
         raise
     except Exception as error:  # a bucket's client and TensorStore have errors of their own
-        causes = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
-        full = next((cause for cause in causes if cause in f"{error} {error.__cause__}"), None)
-        cause = full or getattr(error, "strerror", None) or first_line(error)
-        raise MarsjaxError(f"cannot write {path}: {cause}") from error
+        raise MarsjaxError(f"cannot write {path}: {_write_failure(error)}") from error
+
+
+def _write_failure(error: Exception) -> str:
+    """Returns why a write failed. A full disk is named even if a longer message buries it."""
+    for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if os.strerror(code) in f"{error} {error.__cause__}":
+            return os.strerror(code)
+    return getattr(error, "strerror", None) or first_line(error)
 
 
 @contextlib.contextmanager
 def replacing(path: epath.PathLike) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` all at once, and only if the block succeeds."""
+    """Yields a file that replaces `path` atomically, and only if the block succeeds."""
     target = epath.Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     if is_remote(path):  # a bucket replaces an object at once, with whatever it was sent
@@ -65,12 +72,16 @@ def replacing(path: epath.PathLike) -> Iterator[IO[bytes]]:
 
 
 def write_text(path: epath.PathLike, text: str) -> None:
+    """Writes `text` to `path` atomically. Raises `MarsjaxError` if it cannot."""
     with writing(path), replacing(path) as file:
         file.write(text.encode(errors="surrogateescape"))
 
 
 def read_rows(path: epath.Path) -> list[dict[str, Any]]:
-    """Of a JSON Lines file that marsjax wrote. One that is absent has none. NaN is None."""
+    """Returns the rows of a JSON Lines file that marsjax wrote.
+
+    A file that is absent has none. NaN and the infinities are read as None.
+    """
     try:
         lines = path.read_bytes().splitlines() if path.exists() else []
         return [
@@ -85,14 +96,17 @@ def read_rows(path: epath.Path) -> list[dict[str, Any]]:
 def local_copy(
     source: epath.Path, cache: Path, wanted: Callable[[str], bool] = lambda name: True
 ) -> Path:
-    """Of a file, or of a folder's files whose relative names are `wanted`.
+    """Returns a local copy of a file, or of a folder's files whose relative names are `wanted`.
 
     A file is fetched once. When any changes its size or its time, a new copy replaces the old.
     """
     try:
         require(source.exists(), f"no such file or folder: {source}")
-        files = _listing(source, source.name)
-        state = [(name, (stat := path.stat()).length, stat.mtime) for name, path in files]
+        files = _list_files(source, source.name)
+        state = []
+        for name, path in files:
+            stat = path.stat()
+            state.append((name, stat.length, stat.mtime))
         root = cache / "copies" / digest(str(source)) / digest(state)
         for stale in set(root.parent.glob("*")) - {root}:
             shutil.rmtree(stale, ignore_errors=True)
@@ -112,7 +126,7 @@ def local_copy(
 
 
 def upload(folder: Path, target: epath.Path, last: str) -> None:
-    """The files of `folder`. The one named `last` appears only once all the others are there."""
+    """Copies the files of `folder` to `target`. The one named `last` goes after all the others."""
     with writing(target):
         target.mkdir(parents=True, exist_ok=True)
         for path in sorted(folder.iterdir(), key=lambda path: path.name == last):
@@ -120,18 +134,26 @@ def upload(folder: Path, target: epath.Path, last: str) -> None:
 
 
 def digest(plain: object, size: int = 12) -> str:
-    """Of plain data, in `size` bytes. Folders are named by it, so it must never change."""
+    """Returns a hash of JSON data, of `size` bytes, in hex.
+
+    Folders are named by it, so it must never change.
+    """
     return hashlib.blake2b(json.dumps(plain, sort_keys=True).encode(), digest_size=size).hexdigest()
 
 
 def _fetch(path: epath.Path, target: Path) -> None:
+    """Copies one file to `target`, where it appears whole or not at all."""
     with replacing(target) as file:
         path.copy(file.name, overwrite=True)
 
 
-def _listing(path: epath.Path, name: str) -> list[tuple[str, epath.Path]]:
+def _list_files(path: epath.Path, name: str) -> list[tuple[str, epath.Path]]:
+    """Returns every file at or under `path`, in order, each with a name that starts with `name`."""
     if not path.is_dir():
         return [(name, path)]
     # A bucket lists a folder's placeholder object as a child that is not there.
-    inside = sorted((p for p in path.iterdir() if p != path and p.exists()), key=str)
-    return [entry for p in inside for entry in _listing(p, f"{name}/{p.name}")]
+    children = [child for child in path.iterdir() if child != path and child.exists()]
+    files = []
+    for child in sorted(children, key=str):
+        files += _list_files(child, f"{name}/{child.name}")
+    return files
