@@ -1,0 +1,69 @@
+"""Serper and SearXNG, against servers that these tests start on loopback."""
+
+import pytest
+
+from marsjax import MarsjaxError, Outage
+from marsjax.services.cache import ResultCache
+from marsjax.services.service import Limits, Service
+from marsjax.systems.research.toolbox import Toolbox
+from marsjax.tools.search import remote
+from tests.support.servers import serve
+
+
+def test_serper_pages_and_keeps_its_key_to_itself(monkeypatch, tmp_path):
+    def handle(request):
+        if request.headers["X-API-KEY"] != "s3cret":
+            return 403, {}, request.headers["X-API-KEY"].encode()
+        first = 10 * (request.json["page"] - 1)
+        hits = [{"title": f"t{n}", "link": f"link{n}", "snippet": "s"} for n in range(first, 23)][
+            :10
+        ]
+        return {
+            "organic": [hit | {"pdfUrl": "pdf" + hit["link"]} for hit in hits]
+            if "scholar" in request.path
+            else hits
+        }
+
+    with serve(handle) as server:
+        settings = {
+            "search_backend": "serper",
+            "search_url": server.url,
+            "cache_dir": str(tmp_path),
+        }
+        settings |= {"tools": ("search", "scholar"), "fetch_pages": False}
+        for key, cause in (("", "needs SERPER_API_KEY"), ("wr0ng", "HTTP 403")):
+            monkeypatch.setenv("SERPER_API_KEY", key)
+            with pytest.raises(MarsjaxError, match=cause) as raised:
+                _ = Toolbox(**settings).functions
+            assert "wr0ng" not in str(raised.value)
+        monkeypatch.setenv("SERPER_API_KEY", "s3cret")
+        tools = Toolbox(**settings).functions
+        assert [hit["source"] for hit in tools["search"]("q", 12)] == [
+            f"link{n}" for n in range(12)
+        ]
+        assert [hit["source"] for hit in tools["scholar"]("q", 50)] == [
+            f"pdflink{n}" for n in range(23)
+        ]
+    files = list(tmp_path.rglob("*.json"))
+    assert files and not any("s3cret" in path.read_text() for path in files)
+
+
+def test_searxng(tmp_path):
+    def handle(request):
+        if request.query["q"] == "blocked" or request.query["pageno"] == "2":
+            return {"results": [], "unresponsive_engines": [["engine", "CAPTCHA"]]}
+        return {"results": [{"title": "t", "url": "u", "content": "c"}]}
+
+    with serve(handle) as server:
+        limits = Limits(seconds=20, tries=3, first_pause=0.01)
+        service = Service("search", server.url, limits, ResultCache(tmp_path))
+        found = remote.searxng(service, "!!images :fr wow! a&b", 5, scholar=True)
+        with pytest.raises(Outage):
+            remote.searxng(service, "blocked", 5)
+    assert found == [{"title": "t", "text": "c", "source": "u"}]
+    assert server.requests[1].query == {
+        "q": "images fr wow! a&b",
+        "format": "json",
+        "categories": "science",
+        "pageno": "2",
+    }
