@@ -29,7 +29,7 @@ def test_advantages_worked_by_hand():
 def test_equal_rewards_or_a_lone_member_train_nothing(rewards):
     group = Group.score(turns(len(rewards)), rewards)
     assert group.advantages == (0.0,) * len(rewards) and group.flat
-    assert finished(rewards).samples == []
+    assert finished(rewards).samples == ()
 
 
 def test_an_unscored_turn_leaves_the_statistics_and_the_loss_and_is_counted():
