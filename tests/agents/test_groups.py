@@ -6,7 +6,7 @@ from marsjax.rollout.scripted import ScriptedSampler, Truncated, run_task
 from tests.support.scripted import user
 
 SAMPLER = ScriptedSampler(
-    lambda role, prompt, member: [Truncated("long"), "", "a", "b"][member % 4]
+    lambda role, prompt, sample_index: [Truncated("long"), "", "a", "b"][sample_index % 4]
 )
 
 
@@ -29,7 +29,7 @@ def test_advantages_worked_by_hand():
 def test_equal_rewards_or_a_lone_member_train_nothing(rewards):
     group = Group.score(turns(len(rewards)), rewards)
     assert group.advantages == (0.0,) * len(rewards) and group.flat
-    assert finished(rewards).samples == []
+    assert finished(rewards).samples == ()
 
 
 def test_an_unscored_turn_leaves_the_statistics_and_the_loss_and_is_counted():
