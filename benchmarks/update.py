@@ -34,7 +34,7 @@ from marsjax.commands.config import TrainConfig
 from marsjax.commands.parsing import training_flags
 from marsjax.engine.spec import EngineSpec
 from marsjax.kernels.logprobs import choose_kernel, token_logprobs
-from marsjax.kernels.products import product
+from marsjax.kernels.matmul import matmul
 from marsjax.learner.config import LearnerConfig
 from marsjax.learner.device import LearnerDevice
 from marsjax.learner.learner import Learner
@@ -49,8 +49,8 @@ def timed(work: Callable[[], Any]) -> float:
     return time.perf_counter() - started
 
 
-def product_rate(count: int = 10) -> float:
-    matrix, multiply = jnp.ones((2048, 2048)), jax.jit(functools.partial(product, "ij,jk->ik"))
+def matmul_rate(count: int = 10) -> float:
+    matrix, multiply = jnp.ones((2048, 2048)), jax.jit(functools.partial(matmul, "ij,jk->ik"))
     seconds = [timed(lambda: multiply(matrix, matrix)) for _ in range(1 + count)]
     return count * 2 * 2048**3 / sum(seconds[1:])
 
@@ -70,7 +70,7 @@ def rate() -> None:
         useful, trials = learner_work(spec, lengths).useful_flops, []
         update()
         for _ in range(3):  # in turns, since a shared machine's speed drifts
-            before, seconds, after = product_rate(), timed(update), product_rate()
+            before, seconds, after = matmul_rate(), timed(update), matmul_rate()
             trials.append((useful / seconds / (limit := (before + after) / 2), seconds, limit))
         share, seconds, limit = sorted(trials)[1]
         print(

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from marsjax import mesh as meshes
 from marsjax.kernels.backends import HOPPER, choose_hopper
-from marsjax.kernels.products import KEPT, precision_of
+from marsjax.kernels.matmul import REMAT_NAME, precision_of
 
 BACKENDS = ("auto", *HOPPER, "xla")
 _CHUNK_TOKENS = 16_384
@@ -86,7 +86,7 @@ def _own_experts(backend: str, weights: tuple[Array, ...], columns: list[Array])
 
     def grouped(rows: Array, matrices: Array) -> Array:
         out = _grouped_product(backend, jnp.where(ours, rows, 0), matrices, sizes)
-        return checkpoint_name(jnp.where(ours, out, 0), KEPT)
+        return checkpoint_name(jnp.where(ours, out, 0), REMAT_NAME)
 
     rows = _permute(jnp.repeat(x, chosen.shape[1], 0), order, inverse)
     rows = grouped(gated(grouped(rows, gate), grouped(rows, up)), down)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from marsjax.kernels.products import product
+from marsjax.kernels.matmul import matmul
 
 
 def reference_logprobs(
@@ -16,7 +16,7 @@ def reference_logprobs(
     vocab_size: int,
 ) -> tuple[Float[Array, "rows slots"], Float[Array, "rows slots"]]:
     hidden = jnp.where(active[..., None], hidden, 0)
-    logits = product("rsd,vd->rsv", hidden, unembedding[:vocab_size])
+    logits = matmul("rsd,vd->rsv", hidden, unembedding[:vocab_size])
     every_logp = jax.nn.log_softmax(logits / jnp.where(active, temperature, 1)[..., None])
     logp = jnp.take_along_axis(every_logp, jnp.where(active, tokens, 0)[..., None], -1)[..., 0]
     entropy = -jnp.sum(jnp.exp(every_logp) * every_logp, -1)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from marsjax.kernels.products import precision_of
+from marsjax.kernels.matmul import precision_of
 
 _EXCLUDED = -1e30  # finite, so that 0 * _EXCLUDED is 0
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from marsjax.kernels.products import product
+from marsjax.kernels.matmul import matmul
 from marsjax.kernels.query_tiles import QueryTiles, cut_into_tiles, in_blocks
 from marsjax.kernels.siblings import Siblings, find_siblings
 
@@ -118,11 +118,11 @@ def _fold(
         kv = kv.reshape(width, span, kv_heads, 2, head_dim).astype(q.dtype)
         keys = nth[:, None] * span + jnp.arange(span)
         visible = keys[:, None] <= of_owner(positions)[..., None]
-        scores = product("nkqgd,ntkd->nkqgt", of_owner(q), kv[:, :, :, 0]) * head_dim**-0.5
+        scores = matmul("nkqgd,ntkd->nkqgt", of_owner(q), kv[:, :, :, 0]) * head_dim**-0.5
         scores = jnp.where(visible[:, None, :, None], scores, _MASKED)
         new_peak = peak.at[owner].max(scores.max(-1, keepdims=True), mode="drop")
         weights, scale = jnp.exp(scores - of_owner(new_peak)), jnp.exp(peak - new_peak)
-        values = product("nkqgt,ntkd->nkqgd", weights.astype(q.dtype), kv[:, :, :, 1])
+        values = matmul("nkqgt,ntkd->nkqgd", weights.astype(q.dtype), kv[:, :, :, 1])
         return _Running(
             new_peak,
             (scale * mass).at[owner].add(weights.sum(-1, keepdims=True), mode="drop"),

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from marsjax.kernels import hopper
 from marsjax.kernels.hopper import ROWS, Ref, plgpu
-from marsjax.kernels.products import KEPT
+from marsjax.kernels.matmul import REMAT_NAME
 from marsjax.kernels.tree_blocks import HIDDEN, WHOLLY, block_kinds, visible
 
 _WARPGROUPS = 2
@@ -82,7 +82,7 @@ def _forward(mask: Tables, q: Array, k: Array, v: Array, interpret: bool) -> tup
         ],
         interpret,
     )(mask.subtree_end, mask.by_query, q, k, v)
-    out, log_sum_exp = checkpoint_name((out, log_sum_exp), KEPT)
+    out, log_sum_exp = checkpoint_name((out, log_sum_exp), REMAT_NAME)
     return out, (mask, q, k, v, out, log_sum_exp)
 
 

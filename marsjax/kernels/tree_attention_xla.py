@@ -1,6 +1,6 @@
 """One packed row's attention in XLA, over only the blocks that its mask shows.
 
-Heads come first, and those that share a key are folded into the queries. Then every product is
+Heads come first, and those that share a key are folded into the queries. Then every matmul is
 a plain batched one, and no array of scores is ever transposed.
 """
 
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from marsjax.kernels.products import KEPT, product
+from marsjax.kernels.matmul import REMAT_NAME, matmul
 from marsjax.kernels.tree_blocks import HIDDEN, block_kinds, visible
 
 _MASKED = -1e30
@@ -33,7 +33,7 @@ def attend(
     queries, keys, values = map(by_block, (q, k, v))
     if count == 1:  # nothing to skip, and small enough to keep for the gradient
         weights = jax.nn.softmax(_scores(ends, queries[0], keys, 0, 0)).astype(v.dtype)
-        out = product("hqk,hkd->hqd", weights, values[0]).astype(q.dtype)[None]
+        out = matmul("hqk,hkd->hqd", weights, values[0]).astype(q.dtype)[None]
     else:
         out = _blockwise(ends, queries, keys, values)
     return jnp.moveaxis(out.reshape(count, kv_heads, -1, block, head_dim), 0, 2).reshape(q.shape)
@@ -43,7 +43,7 @@ def _scores(ends: Array, queries: Array, keys: Array, row: Any, column: Any) -> 
     block = ends.shape[1]
     at = row * block + jnp.arange(queries.shape[1])[:, None] % block
     seen = visible(at, column * block + jnp.arange(block), ends[column])
-    scores = product("hqd,hkd->hqk", queries, keys[column]) * queries.shape[-1] ** -0.5
+    scores = matmul("hqd,hkd->hqk", queries, keys[column]) * queries.shape[-1] ** -0.5
     return scores + jnp.where(seen, 0, _MASKED)
 
 
@@ -68,7 +68,7 @@ def _forward(ends: Array, queries: Array, keys: Array, values: Array) -> tuple[A
             scores = _scores(ends, q, keys, row, column)
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
             weights, scale = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-            mixed = product("hqk,hkd->hqd", weights.astype(q.dtype), values[column])
+            mixed = matmul("hqk,hkd->hqd", weights.astype(q.dtype), values[column])
             return new_peak, scale * mass + weights.sum(-1, keepdims=True), scale * out + mixed
 
         zeros = jnp.zeros(q.shape, jnp.float32)
@@ -77,7 +77,7 @@ def _forward(ends: Array, queries: Array, keys: Array, values: Array) -> tuple[A
         return (out / mass).astype(q.dtype), (peak + jnp.log(mass))[..., 0]
 
     out, log_mass = jax.lax.map(one_row, (jnp.arange(len(ends)), block_kinds(ends), queries))
-    out, log_mass = checkpoint_name((out, log_mass), KEPT)
+    out, log_mass = checkpoint_name((out, log_mass), REMAT_NAME)
     return out, (ends, queries, keys, values, out, log_mass)
 
 
@@ -92,12 +92,12 @@ def _backward(saved: Any, d_out: Array) -> Any:
         def add(column: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
             d_q, d_keys, d_values = sums
             weights = jnp.exp(_scores(ends, q, keys, row, column) - log_mass[..., None])
-            d_weights = product("hqd,hkd->hqk", d_out, values[column])
+            d_weights = matmul("hqd,hkd->hqk", d_out, values[column])
             d_scores = (scale * weights * (d_weights - mean)).astype(dtype)
-            d_k = d_keys[column] + product("hqk,hqd->hkd", d_scores, q)
-            d_v = d_values[column] + product("hqk,hqd->hkd", weights.astype(dtype), d_out)
+            d_k = d_keys[column] + matmul("hqk,hqd->hkd", d_scores, q)
+            d_v = d_values[column] + matmul("hqk,hqd->hkd", weights.astype(dtype), d_out)
             return (
-                d_q + product("hqk,hkd->hqd", d_scores, keys[column]),
+                d_q + matmul("hqk,hkd->hqd", d_scores, keys[column]),
                 jax.lax.dynamic_update_index_in_dim(d_keys, d_k, column, 0),
                 jax.lax.dynamic_update_index_in_dim(d_values, d_v, column, 0),
             )

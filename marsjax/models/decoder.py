@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from marsjax import mesh as meshes
 from marsjax.kernels.experts import gated, mix_experts
-from marsjax.kernels.products import costly, linear, product
+from marsjax.kernels.matmul import REMAT_POLICY, linear, matmul
 from marsjax.models.config import ModelConfig
 
 Weights = dict[str, Array]
@@ -152,7 +152,7 @@ class Experts(nnx.Module):
         execution: Execution,
     ) -> tuple[Float[Array, "rows length hidden"], Routing]:
         """The gate weights come from the present router, whoever chose the experts."""
-        logits = product("rld,ed->rle", x, self.router[...].astype(x.dtype))
+        logits = matmul("rld,ed->rle", x, self.router[...].astype(x.dtype))
         chosen = own = jax.lax.top_k(logits, self.config.experts_per_token)[1]
         if replay is not None:
             given = replay.swapaxes(1, 2).astype(own.dtype) - 1
@@ -238,7 +238,7 @@ class Decoder(nnx.Module):
             x, _, routing = layer(x, None, routes, rotation, without_cache, execution)
             return x, routing
 
-        policy = None if execution.remat else costly
+        policy = None if execution.remat else REMAT_POLICY
         x, routing = jax.lax.scan(
             jax.checkpoint(apply_layer, prevent_cse=False, policy=policy),
             self._embed(tokens, execution),

@@ -11,8 +11,8 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int, UInt8
 
 from marsjax import mesh as meshes
+from marsjax.kernels.matmul import matmul_transposed
 from marsjax.kernels.paged_attention import PagedKernel, paged_attention, plan_attention
-from marsjax.kernels.products import with_matrix
 from marsjax.models.config import ModelConfig
 from marsjax.models.decoder import (
     Decoder,
@@ -149,7 +149,7 @@ def decode(
             page_table=page_table,
         )
         hidden, cache, routing = _forward(setup, decoder, cache, feed)
-        logits = with_matrix(hidden, decoder.unembedding(setup.dtype), jnp.float32)
+        logits = matmul_transposed(hidden, decoder.unembedding(setup.dtype), jnp.float32)
         # Split by vocabulary first, or the compiler gathers the output matrix instead.
         for spec in (_BY_TENSOR, drawn_by):
             logits = jax.lax.with_sharding_constraint(logits, NamedSharding(setup.mesh, spec))

@@ -1,4 +1,4 @@
-"""Matrix products with the precision that their dtype promises."""
+"""Matmuls at the precision that their dtype promises, and the remat policy that saves them."""
 
 import functools
 
@@ -10,20 +10,24 @@ from jaxtyping import Array, Float
 
 _FEW_TOKENS = 64
 
-KEPT = "kept"
-costly = jax.checkpoint_policies.save_only_these_names(KEPT)
-"""What a gradient keeps without `--remat`. The rest costs less to work out again than to store."""
+REMAT_NAME = "kept"
+"""The `checkpoint_name` of the results of matmuls and of attention."""
+REMAT_POLICY = jax.checkpoint_policies.save_only_these_names(REMAT_NAME)
+"""What the backward pass saves without `--remat`. The rest is cheaper to recompute than store."""
 
 
 def precision_of(dtype: DTypeLike) -> jax.lax.Precision:
-    """Accelerators round float32 operands to fewer bits unless told otherwise."""
+    """Returns the matmul precision for operands of `dtype`.
+
+    Accelerators round float32 operands to fewer bits unless told otherwise.
+    """
     return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else jax.lax.Precision.DEFAULT
 
 
-def product(
+def matmul(
     equation: str, left: Float[Array, "..."], right: Float[Array, "..."]
 ) -> Float[Array, "..."]:
-    """An einsum of two operands of one dtype, accumulated and returned in float32."""
+    """Returns the einsum of two operands of one dtype, accumulated and returned in float32."""
     return jnp.einsum(
         equation,
         left,
@@ -33,10 +37,10 @@ def product(
     )
 
 
-def with_matrix(
+def matmul_transposed(
     x: Float[Array, "rows length inputs"], matrix: Float[Array, "outputs inputs"], dtype: DTypeLike
 ) -> Float[Array, "rows length outputs"]:
-    """`x @ matrix.T`, returned in `dtype`."""
+    """Returns `x @ matrix.T` in `dtype`."""
     einsum = functools.partial(
         jnp.einsum, precision=precision_of(x.dtype), preferred_element_type=dtype
     )
@@ -49,7 +53,7 @@ def with_matrix(
 
     if x.shape[1] > _FEW_TOKENS:
         return as_usual()
-    # A CPU repacks the right operand, which for a few tokens costs as much as the product.
+    # A CPU repacks the right operand, which for a few tokens costs as much as the matmul.
     return jax.lax.platform_dependent(cpu=matrix_first, default=as_usual)
 
 
@@ -57,7 +61,8 @@ def with_matrix(
 def linear(
     x: Float[Array, "rows length inputs"], weight: Float[Array, "outputs inputs"]
 ) -> Float[Array, "rows length outputs"]:
-    return with_matrix(x, weight, x.dtype)
+    """Returns `x @ weight.T` in x's dtype. For the backward pass it is tagged `REMAT_NAME`."""
+    return matmul_transposed(x, weight, x.dtype)
 
 
 def _linear_backward(saved: tuple[Array, Array], d_y: Array) -> tuple[Array, Array]:
@@ -72,7 +77,7 @@ def _linear_backward(saved: tuple[Array, Array], d_y: Array) -> tuple[Array, Arr
 
 
 def _linear_forward(x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
-    return checkpoint_name(linear(x, weight), KEPT), (x, weight)
+    return checkpoint_name(linear(x, weight), REMAT_NAME), (x, weight)
 
 
 linear.defvjp(_linear_forward, _linear_backward)
