@@ -67,10 +67,10 @@ class CoinChat(Chat):
 
 
 class LongTailed(Sampler):
-    def _sequence(self, request: Request, member: int, reply: Reply) -> Decoding:
-        drawn = np.random.default_rng([request.seed, member]).lognormal(np.log(MEDIAN), SIGMA)
+    def _sequence(self, request: Request, sample_index: int, reply: Reply) -> Decoding:
+        drawn = np.random.default_rng([request.seed, sample_index]).lognormal(np.log(MEDIAN), SIGMA)
         length = int(np.clip(round(drawn), 1, LONGEST))
-        return Decoding(dataclasses.replace(request, max_tokens=length), member, reply)
+        return Decoding(dataclasses.replace(request, max_tokens=length), sample_index, reply)
 
     def _extend(self, sequence: Decoding, *decoded: Any) -> None:
         super()._extend(sequence, *decoded)

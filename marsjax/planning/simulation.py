@@ -140,8 +140,10 @@ class Simulation:
             call, tokens = self._calls[sequence.request.key], sequence.reply.tokens
             if call.first_version is None:
                 call.first_version = self.version
-            tokens.append(sequence.request.prompt[0] + sequence.member)  # so that siblings differ
-            if len(tokens) < call.reply_lengths[sequence.member]:
+            tokens.append(
+                sequence.request.prompt[0] + sequence.sample_index
+            )  # so that siblings differ
+            if len(tokens) < call.reply_lengths[sequence.sample_index]:
                 going_on.append(sequence)
             else:
                 ended.append(sequence)
@@ -178,8 +180,8 @@ class Simulation:
         prompt = (token,) * self._coarse(call.prompt)
         request = Request(key, "role", prompt, count, 0, self._coarse(call.max_tokens))
         self._calls[key] = _OpenCall(branch, [self._coarse(n) for n in call.replies], count)
-        for member in range(count):
-            self._scheduler.add(Sequence(request, member, Reply()))
+        for sample_index in range(count):
+            self._scheduler.add(Sequence(request, sample_index, Reply()))
 
     def _new_tokens(self, count: int) -> int:
         """Returns the first of `count` token ids that nothing else uses."""

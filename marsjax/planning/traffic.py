@@ -74,8 +74,8 @@ def _decode_load(spec: EngineSpec, system: System) -> Load:
             break
         prompt, age = rng.integers(2**20, size=call.prompt), int(rng.integers(call.max_tokens))
         request = Request((serial, 0), "role", tuple(prompt.tolist()), 1, 0, call.max_tokens)
-        for member in np.flatnonzero(np.array(call.replies) > age).tolist():
-            scheduler.add(Sequence(request, member, Reply([member] * age)))
+        for sample_index in np.flatnonzero(np.array(call.replies) > age).tolist():
+            scheduler.add(Sequence(request, sample_index, Reply([sample_index] * age)))
             sequences += 1
     plan = scheduler.plan()[0]
     command = commands.empty_decode(shapes, slots)

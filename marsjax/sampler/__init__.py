@@ -1,1 +1,1 @@
-"""Continuous batching over a paged KV cache."""
+"""The inference engine: continuous batching over a paged KV cache, with prefix caching."""

@@ -15,23 +15,32 @@ _TOKENS_PER_PREFILLED_SEQUENCE = 32
 
 
 class PrefillCommand(NamedTuple):
+    """The inputs of one prefill call: each replica's sequences, with their tokens concatenated."""
+
     tokens: Int[Any, "replicas tokens"]
     positions: Int[Any, "replicas tokens"]
     write_pages: Int[Any, "replicas tokens"]
+    """The page that takes each token's key and value; 0 for padding."""
     kv_lengths: Int[Any, "replicas sequences"]
+    """Each sequence's tokens in the cache, once this call has written its own."""
     query_starts: Int[Any, "replicas sequences+1"]
+    """Where each sequence begins in `tokens`, and where the last one ends (`cu_seqlens`)."""
     page_table: Int[Any, "replicas sequences pages_per_sequence"]
 
 
 class CopyCommand(NamedTuple):
+    """Pages to copy within each replica's cache. A destination of 0 marks padding."""
+
     sources: Int[Any, "replicas copies"]
     destinations: Int[Any, "replicas copies"]
 
 
 class DecodeCommand(NamedTuple):
+    """The inputs of one chunk of decoding: each slot's last token, pages and sampling settings."""
+
     tokens: Int[Any, "replicas slots"]
     positions: Int[Any, "replicas slots"]
-    budgets: Int[Any, "replicas slots"]
+    remaining_tokens: Int[Any, "replicas slots"]
     """Tokens that each slot may still sample; 0 for an empty one."""
     page_table: Int[Any, "replicas slots pages_per_sequence"]
     keys: UInt32[Any, "replicas slots 2"]
@@ -41,17 +50,22 @@ class DecodeCommand(NamedTuple):
 
 
 def prefill_commands(plans: list[Plan], shapes: Shapes) -> Iterator[PrefillCommand]:
-    """In order, since a sequence may read pages that an earlier one writes."""
+    """Yields the calls that do the plans' prefills, cut to fit the buckets (chunked prefill).
+
+    They must run in order, since a sequence may read pages that an earlier one writes.
+    """
     queues = [collections.deque(plan.prefills) for plan in plans]
     while any(queues):
-        most = max(sum(p.end - p.start for p in queue) for queue in queues)
-        command = empty_prefill(shapes, _bucket(shapes.prefill_buckets, most))
+        most_tokens = max(sum(p.end - p.start for p in queue) for queue in queues)
+        command = empty_prefill(shapes, _bucket(shapes.prefill_buckets, most_tokens))
         for replica, queue in enumerate(queues):
-            _fill_prefill(PrefillCommand(*(a[replica] for a in command)), queue, shapes.page_size)
+            row = PrefillCommand(*(column[replica] for column in command))  # views, not copies
+            _fill_prefill(row, queue, shapes.page_size)
         yield command
 
 
 def empty_prefill(shapes: Shapes, tokens: int) -> PrefillCommand:
+    """Returns a command that is all padding, with `tokens` places on each replica."""
     sequences = min(max(2, tokens // _TOKENS_PER_PREFILLED_SEQUENCE), shapes.slot_buckets[-1])
     zeros = _zeros_for(shapes)
     return PrefillCommand(
@@ -65,6 +79,7 @@ def empty_prefill(shapes: Shapes, tokens: int) -> PrefillCommand:
 
 
 def _fill_prefill(row: PrefillCommand, queue: collections.deque[Prefill], page_size: int) -> None:
+    """Moves prefills from `queue` into one replica's row. What does not fit stays queued."""
     used = 0
     for index in range(len(row.kv_lengths)):
         if not queue or used == len(row.tokens):
@@ -79,22 +94,27 @@ def _fill_prefill(row: PrefillCommand, queue: collections.deque[Prefill], page_s
         row.positions[span] = positions
         row.write_pages[span] = row.page_table[index, positions // page_size]
         row.kv_lengths[index] = stop
-        row.query_starts[index + 1 :] = used = span.stop
+        used = span.stop
+        row.query_starts[index + 1 :] = used
 
 
 def copy_command(plans: list[Plan], shapes: Shapes) -> CopyCommand:
-    pairs = _zeros_for(shapes)(_bucket(shapes.slot_buckets, max(len(p.copies) for p in plans)), 2)
+    """Returns the plans' page copies as one padded command."""
+    most_copies = max(len(plan.copies) for plan in plans)
+    zeros = _zeros_for(shapes)
+    pairs = zeros(_bucket(shapes.slot_buckets, most_copies), 2)
     for replica, plan in enumerate(plans):
         pairs[replica, : len(plan.copies)] = np.reshape(plan.copies, (-1, 2))
     return CopyCommand(pairs[..., 0], pairs[..., 1])
 
 
 def empty_decode(shapes: Shapes, slots: int) -> DecodeCommand:
+    """Returns a command with `slots` empty slots on each replica."""
     zeros = _zeros_for(shapes)
     return DecodeCommand(
         tokens=zeros(slots),
         positions=zeros(slots),
-        budgets=zeros(slots),
+        remaining_tokens=zeros(slots),
         page_table=zeros(slots, shapes.pages_per_sequence),
         keys=zeros(slots, 2).astype(np.uint32),
         temperature=zeros(slots).astype(np.float32) + 1,
@@ -104,6 +124,7 @@ def empty_decode(shapes: Shapes, slots: int) -> DecodeCommand:
 
 
 def decode_command(plans: list[Plan], shapes: Shapes) -> DecodeCommand:
+    """Returns the command that decodes the plans' sequences, in the smallest bucket that fits."""
     busiest = max(len(plan.decodes) for plan in plans)
     command = empty_decode(shapes, _bucket(shapes.slot_buckets, busiest))
     for replica, plan in enumerate(plans):
@@ -111,24 +132,29 @@ def decode_command(plans: list[Plan], shapes: Shapes) -> DecodeCommand:
             at, request = (replica, slot), sequence.request
             command.tokens[at] = (sequence.reply.tokens or request.prompt)[-1]
             command.positions[at] = sequence.length - 1
-            command.budgets[at] = sequence.budget
+            command.remaining_tokens[at] = sequence.remaining_tokens
             command.page_table[at][: len(sequence.pages)] = sequence.pages
-            command.keys[at] = _key(sequence)
+            command.keys[at] = _random_key(sequence)
             command.temperature[at] = request.temperature
             command.top_p[at] = request.top_p
             command.top_k[at] = request.top_k
     return command
 
 
-def _key(sequence: Sequence) -> np.ndarray:
-    """From the request alone, so that a reply is the same in any slot and any company."""
-    name = f"{sequence.request.seed}/{sequence.member}".encode()
+def _random_key(sequence: Sequence) -> np.ndarray:
+    """Returns a sequence's PRNG key, from its request's seed and its sample index alone.
+
+    So a reply is the same in any slot and in any batch.
+    """
+    name = f"{sequence.request.seed}/{sequence.sample_index}".encode()
     return np.frombuffer(hashlib.blake2b(name, digest_size=8).digest(), "<u4")
 
 
 def _zeros_for(shapes: Shapes) -> Any:
+    """Returns a function that makes int32 zeros of a shape, with a leading axis of replicas."""
     return lambda *shape: np.zeros((shapes.replicas, *shape), np.int32)
 
 
 def _bucket(buckets: Iterable[int], size: int) -> int:
+    """Returns the smallest bucket that holds `size`, or the largest if none does."""
     return min((bucket for bucket in buckets if bucket >= size), default=max(buckets))

@@ -15,6 +15,8 @@ _BUCKETS = 4
 
 @dataclasses.dataclass(frozen=True)
 class SamplerConfig(Options):
+    """The sampler's flags: its batch sizes, its KV cache and its attention back end."""
+
     slots: int = flag(
         64, "Replies that each replica decodes at once.", Trait.CHANGES_NO_SCORE, minimum=1
     )
@@ -47,15 +49,17 @@ class SamplerConfig(Options):
     )
 
     def cache_dtype(self, compute_dtype: DTypeLike) -> np.dtype:
+        """Returns the dtype in which the KV cache holds keys and values."""
         return jnp.dtype(jnp.float8_e4m3fn if self.kv_cache_dtype == "float8" else compute_dtype)
 
     def pages_for(self, tokens: int) -> int:
+        """Returns how many pages hold `tokens` tokens."""
         return -(-tokens // self.page_size)
 
 
 @dataclasses.dataclass(frozen=True)
 class Shapes:
-    """Every size is for one replica."""
+    """The fixed sizes that the sampler's programs are compiled for. Each is for one replica."""
 
     replicas: int
     page_size: int
@@ -64,33 +68,44 @@ class Shapes:
     pages_per_sequence: int
     decode_steps: int
     slot_buckets: tuple[int, ...]
+    """The batch sizes of decoding, in ascending order. Each compiles once."""
     prefill_buckets: tuple[int, ...]
+    """The token counts of a prefill call, in ascending order. Each compiles once."""
 
     @property
     def slots(self) -> int:
-        """Of all replicas together."""
+        """How many sequences all replicas together can decode at once."""
         return self.replicas * self.slot_buckets[-1]
 
 
-def plan_shapes(config: SamplerConfig, replicas: int, longest: int, affordable: int) -> Shapes:
-    """For sequences of up to `longest` tokens, where memory holds about `affordable`."""
+def plan_shapes(
+    config: SamplerConfig, replicas: int, max_sequence_tokens: int, affordable_tokens: int
+) -> Shapes:
+    """Returns the sampler's shapes for sequences of up to `max_sequence_tokens`.
+
+    `affordable_tokens` is about how many tokens of KV cache fit in a replica's memory. It bounds
+    the cache unless `--cache_tokens` is given, but the cache always holds one whole sequence.
+    """
     require(
-        not 0 < config.cache_tokens < longest,
-        f"--cache_tokens={config.cache_tokens} cannot hold a prompt and reply of {longest} tokens",
+        not 0 < config.cache_tokens < max_sequence_tokens,
+        f"--cache_tokens={config.cache_tokens} cannot hold a prompt and reply of "
+        f"{max_sequence_tokens} tokens",
     )
-    per_sequence = config.pages_for(longest)
+    per_sequence = config.pages_for(max_sequence_tokens)
     wanted = config.slots * per_sequence * config.page_size
-    tokens = config.cache_tokens or max(longest, min(wanted, affordable))
+    tokens = config.cache_tokens or max(max_sequence_tokens, min(wanted, affordable_tokens))
     return Shapes(
         replicas=replicas,
         page_size=config.page_size,
         pages=config.pages_for(tokens) + 1,  # a lone sequence may copy from one more
         pages_per_sequence=per_sequence,
         decode_steps=config.decode_steps,
-        slot_buckets=_halvings(config.slots, smallest=8),
-        prefill_buckets=_halvings(config.prefill_tokens, smallest=32),
+        slot_buckets=_bucket_sizes(config.slots, smallest=8),
+        prefill_buckets=_bucket_sizes(config.prefill_tokens, smallest=32),
     )
 
 
-def _halvings(size: int, smallest: int) -> tuple[int, ...]:
-    return (*(size >> n for n in range(_BUCKETS - 1, 0, -1) if size >> n >= smallest), size)
+def _bucket_sizes(size: int, smallest: int) -> tuple[int, ...]:
+    """Returns `size` and its first few halvings that are at least `smallest`, ascending."""
+    halvings = [size // 2**times for times in range(_BUCKETS - 1, 0, -1)]
+    return (*(bucket for bucket in halvings if bucket >= smallest), size)

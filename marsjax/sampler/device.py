@@ -11,48 +11,57 @@ from marsjax.sampler.commands import CopyCommand, DecodeCommand, PrefillCommand
 
 
 class SamplerDevice:
+    """Holds the sampler's weights and KV cache on the devices, and runs commands on them."""
+
     def __init__(self, setup: programs.Setup) -> None:
         self.setup = setup
         self._weights: SplitWeights | None = None
         self._cache: programs.Cache | None = None
 
     def load(self, weights: SplitWeights) -> None:
-        """Takes weights, stacked or split, into the sampler's form, and starts an empty cache."""
+        """Converts weights, stacked or split, to the sampler's form, and starts an empty cache."""
         self.unload()
-        # Those that already suit are shared, not copied. The rest are finished first, since
+        # Weights already in that form are shared, not copied. The rest are converted first, as
         # their temporaries need the memory that the cache will take.
         wanted = self.setup.weights
-        unsuited = {name: w for name, w in weights.items() if not _suits(w, wanted[name])}
-        copies = programs.sampling_weights(self.setup, unsuited) if unsuited else {}
+        to_convert = {
+            name: w for name, w in weights.items() if not _is_in_sampler_form(w, wanted[name])
+        }
+        copies = programs.sampling_weights(self.setup, to_convert) if to_convert else {}
         self._weights = jax.block_until_ready(weights | copies)
         self._cache = programs.empty_cache(self.setup)
 
     def unload(self) -> None:
-        """Gives the memory back, for an update."""
+        """Frees the weights and the cache, so that an update can use their memory."""
         self._weights = self._cache = None
 
     def prefill(self, command: PrefillCommand) -> None:
+        """Starts to write the keys and values of the command's tokens into the cache."""
         self._cache = programs.prefill(self.setup, self._weights, self._cache, self._put(command))
 
     def wait(self) -> None:
+        """Waits until the devices have finished every command so far."""
         jax.block_until_ready(self._cache)
 
     def copy_pages(self, command: CopyCommand) -> None:
+        """Starts to copy pages within the cache."""
         self._cache = programs.copy_pages(self.setup, self._cache, self._put(command))
 
     def decode(self, command: DecodeCommand) -> programs.Decoded:
-        """Returns at once, with arrays that are still being computed."""
+        """Starts to decode a chunk, and returns at once with arrays still being computed."""
         self._cache, out = programs.decode(
             self.setup, self._weights, self._cache, self._put(command)
         )
         return out
 
     def _put(self, command: Any) -> Any:
+        """Returns a command on the devices, with a row on each replica."""
         return meshes.put_batch(command, self.setup.mesh)
 
 
-def _suits(array: Any, wanted: Any) -> bool:
+def _is_in_sampler_form(array: Any, wanted: Any) -> bool:
+    """Returns whether a weight already has the dtype, sharding and layer split of `wanted`."""
     if isinstance(wanted, tuple):
         return isinstance(array, tuple)  # only weights of the right type and layout are ever split
-    same_places = array.sharding.is_equivalent_to(wanted.sharding, array.ndim)
-    return same_places and array.dtype == wanted.dtype
+    same_sharding = array.sharding.is_equivalent_to(wanted.sharding, array.ndim)
+    return same_sharding and array.dtype == wanted.dtype

@@ -1,66 +1,79 @@
-"""One replica's pages: who holds them, and which prefixes they can serve again."""
+"""One replica's KV cache pages: their reference counts, and the index for prefix caching."""
 
 import array
 import hashlib
+import itertools
 from collections.abc import Sequence
 
 
-def prefix_keys(tokens: Sequence[int], page_size: int) -> list[bytes]:
-    """A key for each page of `tokens`, the partial last one too, that names all tokens up to it."""
-    digest, keys = hashlib.blake2b(digest_size=16), []
+def prefix_hashes(tokens: Sequence[int], page_size: int) -> list[bytes]:
+    """Returns, for each page of `tokens`, a hash of all the tokens up to that page's end.
+
+    A partial last page has one too.
+    """
+    digest, hashes = hashlib.blake2b(digest_size=16), []
     for start in range(0, len(tokens), page_size):
         digest.update(array.array("i", tokens[start : start + page_size]))
-        keys.append(digest.digest())
-    return keys
+        hashes.append(digest.digest())
+    return hashes
 
 
 class PagePool:
-    """A page that nobody holds keeps its contents and its key until it is needed for another."""
+    """Allocates one replica's pages, and finds cached prefixes: vLLM's block manager.
+
+    A page that nobody holds keeps its contents and its hashes until it is allocated again.
+    """
 
     def __init__(self, pages: int) -> None:
-        self._free = dict.fromkeys(range(1, pages + 1))  # ordered: longest unused first
-        self._holders = [0] * (pages + 1)
-        self._page_of: dict[bytes, int] = {}
-        self._keys_of: dict[int, list[bytes]] = {}  # a page that fills up gains a key
+        self._free = dict.fromkeys(range(1, pages + 1))  # least recently used first
+        self._ref_counts = [0] * (pages + 1)
+        self._page_of_hash: dict[bytes, int] = {}
+        self._hashes_of_page: dict[int, list[bytes]] = {}  # a page that fills up gains a hash
 
     @property
     def free(self) -> int:
+        """How many pages nobody holds."""
         return len(self._free)
 
-    def find(self, keys: Sequence[bytes]) -> list[int]:
-        """The pages of the longest known prefix of `keys`."""
+    def cached_prefix(self, hashes: Sequence[bytes]) -> list[int]:
+        """Returns the pages of the longest prefix of `hashes` that is in the cache."""
         pages = []
-        for key in keys:
-            if key not in self._page_of:
+        for prefix_hash in hashes:
+            if prefix_hash not in self._page_of_hash:
                 break
-            pages.append(self._page_of[key])
+            pages.append(self._page_of_hash[prefix_hash])
         return pages
 
-    def unheld(self, pages: Sequence[int]) -> int:
+    def count_free(self, pages: Sequence[int]) -> int:
+        """Returns how many of `pages` nobody holds. Holding them takes that many from `free`."""
         return sum(page in self._free for page in pages)
 
     def hold(self, pages: Sequence[int]) -> None:
+        """Adds a reference to each page, so that it cannot be allocated."""
         for page in pages:
             self._free.pop(page, None)
-            self._holders[page] += 1
+            self._ref_counts[page] += 1
 
     def allocate(self, count: int) -> list[int]:
-        pages = [page for _, page in zip(range(count), self._free, strict=False)]
+        """Holds and returns the `count` least recently used free pages, and drops their hashes."""
+        pages = list(itertools.islice(self._free, count))
         assert len(pages) == count
         for page in pages:
-            for key in self._keys_of.pop(page, ()):
-                del self._page_of[key]
+            for prefix_hash in self._hashes_of_page.pop(page, ()):
+                del self._page_of_hash[prefix_hash]
         self.hold(pages)
         return pages
 
-    def publish(self, keys: Sequence[bytes], pages: Sequence[int]) -> None:
-        for key, page in zip(keys, pages, strict=False):
-            if key not in self._page_of:
-                self._page_of[key] = page
-                self._keys_of.setdefault(page, []).append(key)
+    def register(self, hashes: Sequence[bytes], pages: Sequence[int]) -> None:
+        """Notes that each page holds the prefix with its hash, unless another already does."""
+        for prefix_hash, page in zip(hashes, pages, strict=False):
+            if prefix_hash not in self._page_of_hash:
+                self._page_of_hash[prefix_hash] = page
+                self._hashes_of_page.setdefault(page, []).append(prefix_hash)
 
     def release(self, pages: Sequence[int]) -> None:
+        """Drops a reference to each page. One with none left is free, and stays cached."""
         for page in reversed(pages):  # so that a prefix outlives its continuations
-            self._holders[page] -= 1
-            if not self._holders[page]:
+            self._ref_counts[page] -= 1
+            if not self._ref_counts[page]:
                 self._free[page] = None

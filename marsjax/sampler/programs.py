@@ -38,7 +38,7 @@ _BY_TENSOR = P(meshes.BATCH, None, "tensor")
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """All that the programs are compiled for."""
+    """The static argument of the sampler's programs: all that they are compiled for."""
 
     model: ModelConfig
     mesh: Mesh
@@ -53,7 +53,7 @@ class Setup:
 
     @functools.cached_property
     def stacked_weights(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """The weights as they are read from files, before their layers are split."""
+        """The shapes and shardings of the weights as files give them, with the layers stacked."""
         return abstract_weights(self.model, self.mesh, meshes.SAMPLER_LAYOUT, self.dtype)
 
     @functools.cached_property
@@ -63,22 +63,25 @@ class Setup:
 
 
 class Decoded(NamedTuple):
+    """The result of one chunk of decoding."""
+
     tokens: Int[Any, "replicas slots decode_steps"]
-    """-1 after a reply has ended."""
+    """The sampled tokens; -1 after a reply has ended."""
     logprobs: Float[Any, "replicas slots decode_steps"]
     routes: UInt8[Any, "replicas slots decode_steps layers*experts_per_token"] | None
-    """Of the position that predicted each token."""
+    """The experts chosen at the position that predicted each token, if they are recorded."""
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def sampling_weights(setup: Setup, weights: Weights) -> SplitWeights:
     """Returns copies of stacked weights in the sampler's type, layout and form."""
     cast = for_inference(weights, setup.dtype)
-    gathered = _placed(cast, {name: setup.stacked_weights[name] for name in weights})
-    return _placed(split(gathered), {name: setup.weights[name] for name in weights})
+    gathered = _sharded_like(cast, {name: setup.stacked_weights[name] for name in weights})
+    return _sharded_like(split(gathered), {name: setup.weights[name] for name in weights})
 
 
 def abstract_cache(setup: Setup) -> tuple[jax.ShapeDtypeStruct, ...]:
+    """Returns the shape, dtype and sharding of each layer's pool of pages."""
     model, shapes = setup.model, setup.shapes
     shape = shapes.replicas, shapes.pages + 1, shapes.page_size, 2 * model.kv_heads, model.head_dim
     sharding = NamedSharding(setup.mesh, _CACHE)
@@ -86,22 +89,28 @@ def abstract_cache(setup: Setup) -> tuple[jax.ShapeDtypeStruct, ...]:
 
 
 def empty_cache(setup: Setup) -> Cache:
+    """Returns a KV cache of zeros."""
     return tuple(empty_pool(setup) for _ in range(setup.model.layers))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def empty_pool(setup: Setup) -> Array:
+    """Returns one layer's pool of pages, all zeros."""
     like = abstract_cache(setup)[0]
-    return _placed(jnp.zeros(like.shape, like.dtype), like)
+    return _sharded_like(jnp.zeros(like.shape, like.dtype), like)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
 def prefill(setup: Setup, weights: SplitWeights, cache: Cache, command: PrefillCommand) -> Cache:
-    return _forward(setup, Decoder.bind(setup.model, weights), cache, command)[1]
+    """Returns the cache with the keys and values of the command's tokens. It forms no logits."""
+    _, cache, _ = _forward(setup, Decoder.bind(setup.model, weights), cache, command)
+    return cache
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def copy_pages(setup: Setup, cache: Cache, command: CopyCommand) -> Cache:
+    """Returns the cache with each source page copied to its destination, in every layer."""
+
     @jax.shard_map(mesh=setup.mesh, in_specs=(_CACHE, _BY_REPLICA), out_specs=_CACHE)
     def on_device(cache: Cache, command: CopyCommand) -> Cache:
         # A slice at a time: for a gather of whole pages, the TPU compiler copies the whole cache.
@@ -123,7 +132,10 @@ def copy_pages(setup: Setup, cache: Cache, command: CopyCommand) -> Cache:
 def decode(
     setup: Setup, weights: SplitWeights, cache: Cache, command: DecodeCommand
 ) -> tuple[Cache, Decoded]:
-    """Up to `decode_steps` tokens for each slot. It stops early once every reply has ended."""
+    """Returns the new cache, and up to `decode_steps` sampled tokens for each slot.
+
+    It stops early once every reply has ended.
+    """
     decoder = Decoder.bind(setup.model, weights)
     replicas, slots = command.tokens.shape
     end_tokens = jnp.array(sorted(setup.end_tokens))
@@ -169,22 +181,22 @@ def decode(
             routes = routing.routes.reshape(replicas, -1, slots).swapaxes(1, 2)
         new = Decoded(jnp.where(live, tokens, -1), logprobs, routes)
         out = jax.tree.map(lambda whole, column: whole.at[:, :, step].set(column), out, new)
-        live &= (step + 1 < command.budgets) & ~jnp.isin(tokens, end_tokens)
+        live &= (step + 1 < command.remaining_tokens) & ~jnp.isin(tokens, end_tokens)
         return step + 1, live, tokens, cache, out
 
     shape = replicas, slots, setup.shapes.decode_steps
     width = setup.model.layers * setup.model.experts_per_token
     routes = jnp.zeros((*shape, width), jnp.uint8) if setup.records_routes else None
     out = Decoded(jnp.full(shape, -1, jnp.int32), jnp.zeros(shape, jnp.float32), routes)
-    start = 0, command.budgets > 0, command.tokens, cache, out
+    start = 0, command.remaining_tokens > 0, command.tokens, cache, out
     with jax.named_scope("decode_steps"):
         *_, cache, out = jax.lax.while_loop(unfinished, one_token, start)
-    return _placed(cache, abstract_cache(setup)), jax.lax.with_sharding_constraint(
-        out, meshes.replicated(setup.mesh)
-    )
+    cache = _sharded_like(cache, abstract_cache(setup))
+    return cache, jax.lax.with_sharding_constraint(out, meshes.replicated(setup.mesh))
 
 
 def _uniforms(key: Array, position: Array) -> Array:
+    """Returns the two random numbers that draw a sequence's token at `position`."""
     key = jax.random.wrap_key_data(key, impl="threefry2x32")
     return jax.random.uniform(jax.random.fold_in(key, position), (2,))
 
@@ -192,6 +204,7 @@ def _uniforms(key: Array, position: Array) -> Array:
 def _forward(
     setup: Setup, decoder: Decoder, cache: Cache, feed: PrefillCommand
 ) -> tuple[Array, Cache, Routing | None]:
+    """Runs the model on `feed`, and returns the hidden states, the new cache and any routing."""
     mesh, shapes, tokens = setup.mesh, setup.shapes, feed.tokens.shape[1]
 
     @jax.shard_map(mesh=mesh, in_specs=_BY_REPLICA, out_specs=_BY_REPLICA, check_vma=False)
@@ -235,6 +248,6 @@ def to_cache_dtype(kv: Float[Array, "..."], dtype: Any) -> Float[Array, "..."]:
     return jnp.clip(kv, -largest, largest).astype(dtype)
 
 
-def _placed(arrays: Any, like: Any) -> Any:
+def _sharded_like(arrays: Any, like: Any) -> Any:
     """Returns `arrays`, constrained to the shardings of the same tree of shapes."""
     return jax.lax.with_sharding_constraint(arrays, jax.tree.map(lambda x: x.sharding, like))

@@ -29,7 +29,7 @@ class SamplerCommands(Protocol):
 
 
 class Chunk(NamedTuple):
-    """`--decode_steps` tokens for each running sequence, which the devices are computing."""
+    """A decode call in flight: up to `--decode_steps` tokens for each running sequence."""
 
     plans: list[Plan]
     started: float
@@ -40,7 +40,7 @@ class Chunk(NamedTuple):
 class Sampler:
     """Continuous batching: it takes requests, and returns their replies as they finish.
 
-    It assumes that the device's cache is its own, from construction or `restart` onwards.
+    Nothing else may use the device's cache, from construction or `restart` onwards.
     """
 
     def __init__(
@@ -54,38 +54,51 @@ class Sampler:
         self._groups: dict[RequestKey, list[Sequence]] = {}
 
     def submit(self, request: Request, partial: list[Reply] | None = None) -> None:
-        """`partial` is what `unfinished` once gave for this request; its tokens are kept."""
+        """Queues a request for its `n` replies.
+
+        To resume a partial rollout, pass as `partial` what `unfinished` gave for this request.
+        Those tokens are kept.
+        """
         replies = partial or [Reply() for _ in range(request.n)]
-        group = [self._sequence(request, member, reply) for member, reply in enumerate(replies)]
+        group = [
+            self._sequence(request, sample_index, reply)
+            for sample_index, reply in enumerate(replies)
+        ]
         for sequence in group:
             if sequence.reply.finish is None:
                 self._scheduler.add(sequence)
         self._groups[request.key] = group
 
     def cancel(self, key: RequestKey) -> None:
+        """Drops a request and releases its pages. An unknown key is ignored."""
         self._scheduler.remove(set(self._groups.pop(key, ())))
 
     def restart(self, version: int) -> None:
-        """Unfinished replies go on under the device's present weights, with an empty cache."""
+        """Goes on with an empty cache under the device's present weights, numbered `version`.
+
+        Unfinished replies keep their tokens, and are prefilled again.
+        """
         self.version = version
         self._scheduler.forget_cache()
 
     @property
     def idle(self) -> bool:
+        """Whether every submitted request has been returned or cancelled."""
         return not self._groups
 
     def begun(self) -> dict[RequestKey, int]:
-        """The unfinished requests that have any tokens, each with its oldest token's version."""
-        return {
-            key: min(versions)
-            for key, group in self._groups.items()
-            if (versions := [s.reply.versions[0] for s in group if s.reply.tokens])
-        }
+        """Returns the unfinished requests that have tokens, each with its oldest version."""
+        oldest_versions = {}
+        for key, group in self._groups.items():
+            versions = [sequence.reply.versions[0] for sequence in group if sequence.reply.tokens]
+            if versions:
+                oldest_versions[key] = min(versions)
+        return oldest_versions
 
     def unfinished(self) -> dict[RequestKey, list[Reply]]:
-        """Copies of the replies of every request that has not been returned."""
+        """Returns copies of the replies of every request that has not been returned."""
         return {
-            key: [Reply(**{k: copy.copy(v) for k, v in vars(s.reply).items()}) for s in group]
+            key: [_copy_of(sequence.reply) for sequence in group]
             for key, group in self._groups.items()
         }
 
@@ -101,8 +114,10 @@ class Sampler:
         if not any(plan.decodes for plan in plans):
             return None
         self._prefill(plans)
-        command, started = commands.decode_command(plans, self._scheduler.shapes), time.monotonic()
-        return Chunk(plans, started, _FETCHER.submit(_fetch, self._device.decode(command)))
+        command = commands.decode_command(plans, self._scheduler.shapes)
+        started = time.monotonic()
+        decoded = self._device.decode(command)
+        return Chunk(plans, started, _FETCHER.submit(_fetch, decoded))
 
     def collect(self, chunk: Chunk | None) -> dict[RequestKey, list[Reply]]:
         """Waits for a chunk, and returns the replies of the requests that ended in it."""
@@ -121,13 +136,20 @@ class Sampler:
                         ended.add(sequence)
         self._scheduler.remove(ended)
         keys = sorted({sequence.request.key for sequence in ended})
-        done = [key for key in keys if all(s.reply.finish for s in self._groups[key])]
-        return {key: [s.reply for s in self._groups.pop(key)] for key in done}
+        finished_requests = {}
+        for key in keys:
+            replies = [sequence.reply for sequence in self._groups[key]]
+            if all(reply.finish for reply in replies):
+                finished_requests[key] = replies
+                del self._groups[key]
+        return finished_requests
 
-    def _sequence(self, request: Request, member: int, reply: Reply) -> Sequence:
-        return Sequence(request, member, reply)
+    def _sequence(self, request: Request, sample_index: int, reply: Reply) -> Sequence:
+        """Returns the sequence of one reply. A benchmark overrides this to set its length."""
+        return Sequence(request, sample_index, reply)
 
     def _prefill(self, plans: list[Plan]) -> None:
+        """Runs the plans' prefills and then their page copies, and counts that work."""
         shapes, started, tokens = self._scheduler.shapes, time.monotonic(), 0
         for command in commands.prefill_commands(plans, shapes):
             self._device.prefill(command)
@@ -144,6 +166,7 @@ class Sampler:
         )
 
     def _extend(self, sequence: Sequence, decoded: Decoded, at: tuple[int, int]) -> None:
+        """Appends the tokens of slot `at` to a reply, up to its end, and notes why it ended."""
         reply, stops, before = sequence.reply, sequence.request.stop, len(sequence.reply.tokens)
         tokens = decoded.tokens[at]
         for token in tokens[tokens >= 0].tolist():
@@ -154,7 +177,7 @@ class Sampler:
                 reply.finish = "stop"
             if reply.finish:
                 break
-        if not (reply.finish or sequence.budget):
+        if not (reply.finish or sequence.remaining_tokens):
             reply.finish = "length"
         count = len(reply.tokens) - before
         reply.logprobs += decoded.logprobs[at][:count].tolist()
@@ -164,12 +187,21 @@ class Sampler:
         self.counts["decoded_tokens"] += count
 
     def _reached_stop(self, reply: Reply, stops: tuple[str, ...]) -> bool:
+        """Returns whether the reply's latest tokens contain a stop string."""
         # A token holds at least a byte; one more, as a tokenizer may drop the first one's space.
         window = max(len(stop.encode()) for stop in stops) + 1
         tail = self._detokenize(reply.tokens[-window:])
         return any(stop in tail for stop in stops)
 
 
+def _copy_of(reply: Reply) -> Reply:
+    """Returns a reply with lists of its own, which further decoding leaves unchanged."""
+    return Reply(**{name: copy.copy(value) for name, value in vars(reply).items()})
+
+
 def _fetch(decoded: Decoded) -> tuple[Decoded, float]:
-    """With the time at which the devices finished, however long the host was busy."""
+    """Returns a chunk's arrays on the host, and the time at which the devices finished.
+
+    It runs in a thread of its own, so that the time is right however long the host was busy.
+    """
     return jax.device_get(decoded), time.monotonic()

@@ -16,16 +16,16 @@ from typing import NamedTuple
 
 from marsjax.records import Reply, Request, RequestKey
 from marsjax.sampler.config import Shapes
-from marsjax.sampler.pages import PagePool, prefix_keys
+from marsjax.sampler.pages import PagePool, prefix_hashes
 
 _EXPECTED_GROWTH = 1 / 8
-"""Of a request's `max_tokens`. Without it a new group, which is only a prompt, would look light."""
+"""The share of `max_tokens` that a reply is expected to add, or a new group would look light."""
 _MOST_OVER_MEAN = 1.04
 """A replica pauses sequences until it reads at most this many times the mean."""
 _MOST_PAUSED = 1 / 3
-"""Of a replica's reads, since the steps that pausing adds must each read the weights."""
+"""The largest share of reads to pause, since each step that pausing adds reads the weights."""
 _LIGHT_LOAD = 1 / 8
-"""Of the cache. Reads below this cost about what the weights do, so pausing would not pay."""
+"""The share of the cache whose reads cost about what the weights do. Below it nothing pauses."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -33,28 +33,35 @@ class Sequence:
     """One reply of a request, and the pages that it holds while it runs."""
 
     request: Request
-    member: int
+    sample_index: int
+    """Which of the request's `n` replies this is."""
     reply: Reply
     pages: list[int] = dataclasses.field(default_factory=list)
 
     @property
-    def rank(self) -> tuple[RequestKey, int]:
-        return self.request.key, self.member
+    def priority(self) -> tuple[RequestKey, int]:
+        """The key that orders sequences. The lowest starts first and is preempted last."""
+        return self.request.key, self.sample_index
 
     @property
     def tokens(self) -> list[int]:
+        """The prompt and the reply so far."""
         return [*self.request.prompt, *self.reply.tokens]
 
     @property
     def length(self) -> int:
+        """How many tokens the prompt and the reply so far have."""
         return len(self.request.prompt) + len(self.reply.tokens)
 
     @property
-    def budget(self) -> int:
+    def remaining_tokens(self) -> int:
+        """How many more tokens the reply may sample."""
         return self.request.max_tokens - len(self.reply.tokens)
 
 
 class Prefill(NamedTuple):
+    """The tokens `start:end` of a sequence, whose keys and values must be computed."""
+
     sequence: Sequence
     start: int
     end: int
@@ -65,8 +72,9 @@ class Plan(NamedTuple):
 
     prefills: list[Prefill]
     copies: list[tuple[int, int]]
+    """Pairs of a source page and its destination."""
     decodes: list[Sequence]
-    """By slot. A request's replies are adjacent, so that a kernel can read their prompt once."""
+    """Each slot's sequence. A request's are adjacent, so a kernel can read their prompt once."""
 
 
 class _Replica:
@@ -75,11 +83,15 @@ class _Replica:
     def __init__(self, shapes: Shapes) -> None:
         self.pool = PagePool(shapes.pages)
         self.running: list[Sequence] = []
-        self.replies: set[int] = set()  # the pages that were last filled by decoding
+        self.reply_pages: set[int] = set()  # the pages that were last filled by decoding
 
 
 class Scheduler:
-    """Begun replies go first, then older tasks. When pages run out the youngest is evicted."""
+    """Assigns sequences to replicas, slots and pages, a chunk of decoding at a time.
+
+    Begun replies go first, then older tasks. When pages run out the youngest sequence is preempted:
+    it gives its pages up and waits to be prefilled again. `evictions` counts those.
+    """
 
     def __init__(self, shapes: Shapes, shares_reads: bool = True) -> None:
         """`shares_reads` is whether attention reads a prompt once for its adjacent replies."""
@@ -90,60 +102,64 @@ class Scheduler:
         self._replicas = [_Replica(shapes) for _ in range(shapes.replicas)]
 
     def add(self, sequence: Sequence) -> None:
+        """Queues a sequence. Raises `ValueError` if it has no prompt or could grow too long."""
         capacity = self.shapes.pages_per_sequence * self.shapes.page_size
-        if sequence.length + sequence.budget > capacity or not sequence.request.prompt:
+        if sequence.length + sequence.remaining_tokens > capacity or not sequence.request.prompt:
             raise ValueError(f"a request must have a prompt, and at most {capacity} tokens in all")
         self._waiting.append(sequence)
 
     def remove(self, sequences: set[Sequence]) -> None:
+        """Drops sequences, waiting or running, and releases their pages."""
         self._waiting = [s for s in self._waiting if s not in sequences]
         for replica in self._replicas:
             for sequence in [s for s in replica.running if s in sequences]:
                 self._stop(replica, sequence)
 
     def forget_cache(self) -> None:
-        """Unfinished replies keep their tokens, and will be prefilled again."""
+        """Empties the cache. Unfinished replies keep their tokens, and will be prefilled again."""
         for replica in self._replicas:
             self._waiting += replica.running
         self._replicas = [_Replica(self.shapes) for _ in self._replicas]
 
     def plan(self, only: Container[RequestKey] | None = None) -> list[Plan]:
-        """A plan for each replica, with pages in hand for one more chunk of every sequence.
+        """Returns each replica's plan, with pages allocated for one more chunk of each sequence.
 
         If `only` is given, no other request's sequences are started.
         """
         for replica in self._replicas:
-            self._grow(replica)
+            self._allocate_or_preempt(replica)
         plans = {replica: Plan([], [], []) for replica in self._replicas}
         self._admit(plans, only)
         for replica, plan in plans.items():
             replica.pool.release([source for source, _ in plan.copies])
-            replica.running.sort(key=lambda s: s.rank)
+            replica.running.sort(key=lambda s: s.priority)
             plan.decodes.extend(replica.running)
         self._pause_busiest([plan.decodes for plan in plans.values()])
         return list(plans.values())
 
     def _admit(self, plans: dict[_Replica, Plan], only: Container[RequestKey] | None) -> None:
         """Starts the waiting sequences that there is room for, and adds their work to `plans`."""
-        accepting = list(filter(self._has_slot, self._replicas))
+        accepting = [replica for replica in self._replicas if self._has_slot(replica)]
         if not (accepting and self._waiting):
             return
-        homes = {s.request.key: replica for replica in self._replicas for s in replica.running}
-        loads: dict[_Replica, float] = {}  # filled by `_home`, which many chunks never need
+        replica_of = {s.request.key: replica for replica in self._replicas for s in replica.running}
+        loads: dict[
+            _Replica, float
+        ] = {}  # filled by `_choose_replica`, which many chunks never need
         started = set()
         for group in self._waiting_groups(only):
             if not accepting:
                 break
             # A group stays on one replica, where its prompt's pages are.
             key = group[0].request.key
-            replica = homes.get(key) or self._home(group, accepting, loads)
+            replica = replica_of.get(key) or self._choose_replica(group, accepting, loads)
             if replica not in accepting:
                 continue
             for sequence in group:
                 if not self._start(replica, sequence, plans[replica]):
                     accepting.remove(replica)  # nobody overtakes, or a long prompt could starve
                     break
-                homes[key] = replica
+                replica_of[key] = replica
                 started.add(sequence)
             loads.pop(replica, None)
         self._waiting = [sequence for sequence in self._waiting if sequence not in started]
@@ -156,30 +172,37 @@ class Scheduler:
         """
         begun: dict[RequestKey, list[Sequence]] = {}
         new: dict[RequestKey, list[Sequence]] = {}
-        for sequence in sorted(self._waiting, key=lambda s: s.rank):
+        for sequence in sorted(self._waiting, key=lambda s: s.priority):
             if only is None or sequence.request.key in only:
                 groups = begun if sequence.reply.tokens else new
                 groups.setdefault(sequence.request.key, []).append(sequence)
-        return [*sorted(begun.values(), key=self._expected_reads, reverse=True), *new.values()]
+        longest_first = sorted(begun.values(), key=self._expected_kv_reads, reverse=True)
+        return [*longest_first, *new.values()]
 
-    def _home(
+    def _choose_replica(
         self, group: list[Sequence], replicas: list[_Replica], loads: dict[_Replica, float]
     ) -> _Replica:
-        """Returns the least busy with room, unless one holds a reply that the group continues."""
+        """Returns the replica on which a group should start.
+
+        That is the least busy with room, unless one has cached a reply that the group continues.
+        `loads` caches each replica's expected reads between calls.
+        """
         if len(replicas) == 1:
             return replicas[0]
         for replica in replicas:
             if replica not in loads:
-                loads[replica] = self._expected_reads(replica.running)
+                loads[replica] = self._expected_kv_reads(replica.running)
         first = group[0]
-        keys = prefix_keys(first.tokens[:-1], self.shapes.page_size)
+        hashes = prefix_hashes(first.tokens[:-1], self.shapes.page_size)
 
         def cost(replica: _Replica) -> tuple[bool, bool, bool, float]:
-            pool, known = replica.pool, replica.pool.find(keys)
-            needed = self._pages_for_chunk(first) - len(known) + pool.unheld(known)
+            pool, cached_pages = replica.pool, replica.pool.cached_prefix(hashes)
+            needed = (
+                self._pages_for_chunk(first) - len(cached_pages) + pool.count_free(cached_pages)
+            )
             has_room = self._has_slot(replica) and needed < pool.free
             # Not for an opening that all prompts share, which would draw them all to one replica.
-            continues = has_room and not replica.replies.isdisjoint(known)
+            continues = has_room and not replica.reply_pages.isdisjoint(cached_pages)
             splits_group = len(replica.running) + len(group) > self.shapes.slot_buckets[-1]
             return not continues, not has_room, splits_group, loads[replica]
 
@@ -193,7 +216,7 @@ class Scheduler:
         """
         if len(decodes) == 1 or not all(decodes):
             return
-        running_totals = [list(itertools.accumulate(self._reads(slots))) for slots in decodes]
+        running_totals = [list(itertools.accumulate(self._kv_reads(slots))) for slots in decodes]
         reads = [totals[-1] for totals in running_totals]
         limit = max(
             _MOST_OVER_MEAN * sum(reads) / len(reads),
@@ -204,7 +227,7 @@ class Scheduler:
             kept = max(1, bisect.bisect_right(totals, limit))
             del slots[kept:]
 
-    def _reads(self, sequences: list[Sequence]) -> list[int]:
+    def _kv_reads(self, sequences: list[Sequence]) -> list[int]:
         """Returns the tokens of KV that each sequence adds to a decode step, after those before."""
         page_size, seen, reads = self.shapes.page_size, set[RequestKey](), []
         for sequence in sequences:
@@ -215,25 +238,31 @@ class Scheduler:
             reads.append(sequence.length - shared)
         return reads
 
-    def _expected_reads(self, sequences: list[Sequence]) -> float:
+    def _expected_kv_reads(self, sequences: list[Sequence]) -> float:
         """Returns the tokens that a step will read for these sequences, once they have grown."""
         growth = _EXPECTED_GROWTH * sum(sequence.request.max_tokens for sequence in sequences)
-        return sum(self._reads(sequences)) + growth
+        return sum(self._kv_reads(sequences)) + growth
 
     def _has_slot(self, replica: _Replica) -> bool:
         return len(replica.running) < self.shapes.slot_buckets[-1]
 
     def _pages_for_chunk(self, sequence: Sequence) -> int:
-        cached = sequence.length - 1 + min(self.shapes.decode_steps, sequence.budget)
-        return -(-cached // self.shapes.page_size)
+        """Returns how many pages a sequence needs in all by the end of its next chunk."""
+        kv_length = sequence.length - 1 + min(self.shapes.decode_steps, sequence.remaining_tokens)
+        return -(-kv_length // self.shapes.page_size)
 
-    def _grow(self, replica: _Replica) -> None:
-        by_age = sorted(replica.running, key=lambda s: s.rank, reverse=True)
+    def _allocate_or_preempt(self, replica: _Replica) -> None:
+        """Gives running sequences, oldest first, the pages for their next chunk.
+
+        Where too few are free, it preempts the youngest.
+        """
+        by_age = sorted(replica.running, key=lambda s: s.priority, reverse=True)
         while by_age:
             oldest = by_age[-1]
             missing = self._pages_for_chunk(oldest) - len(oldest.pages)
             if missing <= replica.pool.free:
-                by_age.pop().pages += replica.pool.allocate(missing)
+                oldest.pages += replica.pool.allocate(missing)
+                by_age.pop()
             else:
                 youngest = by_age.pop(0)
                 self._stop(replica, youngest)
@@ -241,35 +270,42 @@ class Scheduler:
                 self.evictions += 1
 
     def _start(self, replica: _Replica, sequence: Sequence, plan: Plan) -> bool:
+        """Gives a sequence a slot and pages if there is room, and returns whether there was.
+
+        It reuses any cached prefix, and adds to `plan` the prefill or the page copy that remains.
+        """
         if not self._has_slot(replica):
             return False
-        pool, page_size, cached = replica.pool, self.shapes.page_size, sequence.length - 1
-        keys = prefix_keys(sequence.tokens[:-1], page_size)
-        known = pool.find(keys)
+        pool, page_size, kv_length = replica.pool, self.shapes.page_size, sequence.length - 1
+        hashes = prefix_hashes(sequence.tokens[:-1], page_size)
+        cached_pages = pool.cached_prefix(hashes)
         # Whole pages are shared. A partial one is copied, since each reply goes on writing in it.
-        shared = known[: cached // page_size]
+        shared = cached_pages[: kv_length // page_size]
         missing = self._pages_for_chunk(sequence) - len(shared)
-        if missing + pool.unheld(known) > pool.free:
+        if missing + pool.count_free(cached_pages) > pool.free:
             return False
-        pool.hold(known)
+        pool.hold(cached_pages)
         own = pool.allocate(missing)
         sequence.pages = shared + own
-        if len(known) > len(shared):
-            plan.copies.append((known[-1], own[0]))
-        elif len(known) < len(keys):
-            plan.prefills.append(Prefill(sequence, len(shared) * page_size, cached))
-            pool.publish(keys[len(shared) :], own)
+        if len(cached_pages) > len(shared):
+            plan.copies.append((cached_pages[-1], own[0]))
+        elif len(cached_pages) < len(hashes):
+            plan.prefills.append(Prefill(sequence, len(shared) * page_size, kv_length))
+            pool.register(hashes[len(shared) :], own)
         replica.running.append(sequence)
         return True
 
     def _stop(self, replica: _Replica, sequence: Sequence) -> None:
-        """Its whole pages stay known, for a next turn, or for itself after an eviction."""
+        """Releases a running sequence's slot and pages.
+
+        Its whole pages stay in the prefix cache, for a next turn, or for itself after a preemption.
+        """
         replica.running.remove(sequence)
         page_size = self.shapes.page_size
         whole = (sequence.length - 1) // page_size * page_size
-        replica.pool.publish(prefix_keys(sequence.tokens[:whole], page_size), sequence.pages)
+        replica.pool.register(prefix_hashes(sequence.tokens[:whole], page_size), sequence.pages)
         first_own = len(sequence.request.prompt) // page_size
-        replica.replies.difference_update(sequence.pages[:first_own])
-        replica.replies.update(sequence.pages[first_own:])
+        replica.reply_pages.difference_update(sequence.pages[:first_own])
+        replica.reply_pages.update(sequence.pages[first_own:])
         replica.pool.release(sequence.pages)
         sequence.pages = []

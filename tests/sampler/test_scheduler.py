@@ -40,8 +40,8 @@ def test_any_load_finishes_and_every_sequence_reads_its_own_prefix(seed):
             prompt = tuple(rng.choices([0] * 7 + [1], k=rng.randint(1, 14)))
             key = arrivals.pop(rng.randrange(len(arrivals))), 0
             request = Request(key, "role", prompt, 4, 0, rng.randint(1, LONGEST - len(prompt)))
-            for member in range(request.n):
-                unfinished.add(sequence := Sequence(request, member, Reply()))
+            for sample_index in range(request.n):
+                unfinished.add(sequence := Sequence(request, sample_index, Reply()))
                 scheduler.add(sequence)
         if rng.random() < 0.05:
             scheduler.forget_cache()
@@ -59,10 +59,10 @@ def test_any_load_finishes_and_every_sequence_reads_its_own_prefix(seed):
                     compute(cache, sequence, position)
             cache |= {(to, i): cache.get((at, i)) for at, to in plan.copies for i in range(page)}
             for _ in range(config.decode_steps):
-                for sequence in filter(lambda s: s.budget, plan.decodes):
+                for sequence in filter(lambda s: s.remaining_tokens, plan.decodes):
                     compute(cache, sequence, sequence.length - 1)
                     sequence.reply.tokens.append(rng.choice([0, 0, 1]))
-        ended = {sequence for sequence in unfinished if not sequence.budget}
+        ended = {sequence for sequence in unfinished if not sequence.remaining_tokens}
         scheduler.remove(ended)
         if not (unfinished := unfinished - ended) and not arrivals:
             break
@@ -101,8 +101,8 @@ def add_group(scheduler, task_id, prompt, replies=(0,)):
     """Adds a request whose prompt and replies have these lengths, and share no token."""
     request = Request((task_id, 0), "role", (task_id,) * prompt, len(replies), 0, 40)
     group = [
-        Sequence(request, member, Reply([100 + member] * length))
-        for member, length in enumerate(replies)
+        Sequence(request, sample_index, Reply([100 + sample_index] * length))
+        for sample_index, length in enumerate(replies)
     ]
     for sequence in group:
         scheduler.add(sequence)
