@@ -12,6 +12,8 @@ from marsjax.options import Options, option
 
 @dataclasses.dataclass(frozen=True)
 class Objective(Options):
+    """The flags of the loss: clipping, KL, entropy, importance sampling and mastered tokens."""
+
     clip_low: float = option(0.2, "The ratio is clipped below at 1 - this.", minimum=0, maximum=1)
     clip_high: float = option(0.2, "The ratio is clipped above at 1 + this.", minimum=0)
     kl_weight: float = option(0.0, "Weight of the k3 KL term to the starting model.", minimum=0)
@@ -29,83 +31,88 @@ class Objective(Options):
 
 
 class Targets(NamedTuple):
-    """What is known of each trained token before the forward pass."""
+    """What is known of each target, a trained token, before the forward pass."""
 
-    weight: Float[Array, "rows slots"]
-    """The mask and every normalisation. Where it is 0, the other columns may hold anything."""
-    advantage: Float[Array, "rows slots"]
-    response: Int[Array, "rows slots"]
-    """Numbers the responses of a row, from 0. A response never spans two rows."""
-    rewarded: Bool[Array, "rows slots"]
+    weight: Float[Array, "rows targets"]
+    """The loss mask times every normalisation. Where it is 0, other columns may hold anything."""
+    advantage: Float[Array, "rows targets"]
+    response: Int[Array, "rows targets"]
+    """The index of the token's response in its row, from 0. A response never spans two rows."""
+    rewarded: Bool[Array, "rows targets"]
     """Whether the response's reward is 1."""
-    sampler_logp: Float[Array, "rows slots"]
-    old_logp: Float[Array, "rows slots"] | None = None
-    """Under the weights at the start of the update; None while those are the present ones."""
-    reference_logp: Float[Array, "rows slots"] | None = None
+    sampler_logp: Float[Array, "rows targets"]
+    """The log-prob with which the sampler drew the token: verl's `rollout_log_probs`."""
+    old_logp: Float[Array, "rows targets"] | None = None
+    """The log-prob under the weights at the start of the update; None until they change."""
+    reference_logp: Float[Array, "rows targets"] | None = None
+    """The log-prob under the starting model; None without a KL term."""
 
 
 class TokenStats(NamedTuple):
-    logp: Float[Array, "rows slots"]
-    entropy: Float[Array, "rows slots"]
-    clipped: Bool[Array, "rows slots"]
-    mastered: Bool[Array, "rows slots"]
-    overruled: Float[Array, "rows slots"] | None = None
+    """What the loss found at each target, for the update's metrics."""
+
+    logp: Float[Array, "rows targets"]
+    entropy: Float[Array, "rows targets"]
+    clipped: Bool[Array, "rows targets"]
+    mastered: Bool[Array, "rows targets"]
+    routing_disagreement: Float[Array, "rows targets"] | None = None
     """The share of layers whose router would not now choose the experts that were replayed."""
 
 
 def grpo_loss(
-    logp: Float[Array, "rows slots"],
-    entropy: Float[Array, "rows slots"],
+    logp: Float[Array, "rows targets"],
+    entropy: Float[Array, "rows targets"],
     targets: Targets,
     objective: Objective,
 ) -> tuple[Float[Array, ""], TokenStats]:
-    """The sum, over tokens that are not mastered, of
+    """Returns the loss and each token's statistics. The loss sums, over tokens not mastered,
 
         weight * (-w * min(r * A, clip(r, 1 - clip_low, 1 + clip_high) * A)
                   + kl_weight * (exp(d) - d - 1) - entropy_bonus * entropy)
 
     where r = exp(logp - old_logp), d = reference_logp - logp, and
-    w = min(exp(old_logp - sampler_logp), importance_cap), or 1 with no cap.
+    w = min(exp(old_logp - sampler_logp), importance_cap), or 1 with no cap. That is truncated
+    importance sampling. With `mask_mastered`, a token is mastered if it is nearly certain, and its
+    response was rewarded and has a low mean entropy.
     """
     active = targets.weight != 0
 
-    def clean(column: Array) -> Array:
+    def masked(column: Array) -> Array:
         # Masking the inputs, not the result, keeps a NaN out of the gradient too.
         return jnp.where(active, column, 0.0)
 
-    logp, entropy, advantage = clean(logp), clean(entropy), clean(targets.advantage)
-    old_logp = jax.lax.stop_gradient(logp) if targets.old_logp is None else clean(targets.old_logp)
+    logp, entropy, advantage = masked(logp), masked(entropy), masked(targets.advantage)
+    old_logp = jax.lax.stop_gradient(logp) if targets.old_logp is None else masked(targets.old_logp)
 
     ratio = jnp.exp(logp - old_logp)
     bounded = jnp.clip(ratio, 1 - objective.clip_low, 1 + objective.clip_high)
     clipped = bounded * advantage < ratio * advantage
     loss = -jnp.where(clipped, bounded, ratio) * advantage
     if objective.importance_cap:
-        importance = jnp.exp(old_logp - clean(targets.sampler_logp))
+        importance = jnp.exp(old_logp - masked(targets.sampler_logp))
         loss *= jnp.minimum(importance, objective.importance_cap)
     if objective.kl_weight:
         assert targets.reference_logp is not None
-        gap = clean(targets.reference_logp) - logp
+        gap = masked(targets.reference_logp) - logp
         loss += objective.kl_weight * (jnp.expm1(gap) - gap)
     if objective.entropy_bonus:
         loss -= objective.entropy_bonus * entropy
 
     mastered = jnp.zeros_like(active)
     if objective.mask_mastered:
-        mastered = (
-            active
-            & targets.rewarded
-            & (jnp.exp(logp) >= objective.mastered_probability)
-            & (jax.vmap(_response_mean)(entropy, targets.response, active)
-               < objective.mastered_entropy)
-        )  # fmt: skip
+        mastered = active & targets.rewarded & (jnp.exp(logp) >= objective.mastered_probability)
+        response_entropy = jax.vmap(_response_mean)(entropy, targets.response, active)
+        mastered &= response_entropy < objective.mastered_entropy
     total = jnp.sum(jnp.where(mastered, 0.0, targets.weight * loss))
     return total, TokenStats(logp, entropy, clipped, mastered)
 
 
 def _response_mean(values: Array, response: Array, active: Array) -> Array:
-    sums, counts = (
-        jax.ops.segment_sum(column, response, num_segments=len(response))
-        for column in (values, active.astype(values.dtype))
-    )
+    """Returns, at each target of a row, the mean of `values` over its response's active ones.
+
+    `values` must be 0 where `active` is false.
+    """
+    ones = active.astype(values.dtype)
+    sums = jax.ops.segment_sum(values, response, num_segments=len(response))
+    counts = jax.ops.segment_sum(ones, response, num_segments=len(response))
     return (sums / jnp.maximum(counts, 1))[response]

@@ -47,14 +47,14 @@ def choose_kernel(backend: str, mesh: Mesh, hidden_size: int, dtype: DTypeLike) 
 
 
 def token_logprobs(
-    hidden: Float[Array, "rows slots hidden"],
+    hidden: Float[Array, "rows targets hidden"],
     unembedding: Float[Array, "vocab hidden"],
-    tokens: Int[Array, "rows slots"],
-    temperature: Float[Array, "rows slots"],
-    active: Bool[Array, "rows slots"],
+    tokens: Int[Array, "rows targets"],
+    temperature: Float[Array, "rows targets"],
+    active: Bool[Array, "rows targets"],
     vocab_size: int,
     kernel: LossKernel,
-) -> tuple[Float[Array, "rows slots"], Float[Array, "rows slots"]]:
+) -> tuple[Float[Array, "rows targets"], Float[Array, "rows targets"]]:
     """The log-prob of `tokens`, and the entropy, of softmax(hidden @ unembedding.T / temperature).
 
     Both are float32, and 0 where `active` is false, whatever the inputs hold there. Only the

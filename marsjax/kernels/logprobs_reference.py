@@ -8,13 +8,13 @@ from marsjax.kernels.matmul import matmul
 
 
 def reference_logprobs(
-    hidden: Float[Array, "rows slots hidden"],
+    hidden: Float[Array, "rows targets hidden"],
     unembedding: Float[Array, "vocab hidden"],
-    tokens: Int[Array, "rows slots"],
-    temperature: Float[Array, "rows slots"],
-    active: Bool[Array, "rows slots"],
+    tokens: Int[Array, "rows targets"],
+    temperature: Float[Array, "rows targets"],
+    active: Bool[Array, "rows targets"],
     vocab_size: int,
-) -> tuple[Float[Array, "rows slots"], Float[Array, "rows slots"]]:
+) -> tuple[Float[Array, "rows targets"], Float[Array, "rows targets"]]:
     hidden = jnp.where(active[..., None], hidden, 0)
     logits = matmul("rsd,vd->rsv", hidden, unembedding[:vocab_size])
     every_logp = jax.nn.log_softmax(logits / jnp.where(active, temperature, 1)[..., None])

@@ -1,1 +1,1 @@
-"""Packing, and the sharded GRPO update."""
+"""The training engine: it packs samples into rows, and takes sharded GRPO updates on them."""

@@ -1,6 +1,7 @@
 """The learner's settings."""
 
 import dataclasses
+import math
 
 import optax
 
@@ -11,6 +12,8 @@ from marsjax.options import Options, option
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerConfig(Options):
+    """The flags of AdamW, of its learning rate schedule and of gradient clipping."""
+
     learning_rate: float = option(1e-6, "AdamW's peak rate.", minimum=0)
     schedule: str = option(
         "constant", "How the rate falls to 0 by --steps.", choices=("constant", "linear", "cosine")
@@ -23,7 +26,10 @@ class OptimizerConfig(Options):
     max_grad_norm: float = option(1.0, "The gradient's global norm is clipped to this.", above=0)
 
     def rate_at(self, update: int, total_updates: int) -> float:
-        """The rate of an update, counted from 0. Neither the first nor the last is 0."""
+        """Returns the learning rate of an update, counted from 0.
+
+        The schedule gives 0 to neither the first update nor the last.
+        """
         if update < self.warmup_steps:
             return self.learning_rate * (update + 1) / (self.warmup_steps + 1)
         if self.schedule == "constant":
@@ -38,6 +44,8 @@ class OptimizerConfig(Options):
 
 @dataclasses.dataclass(frozen=True)
 class LearnerConfig(Options):
+    """The flags of an update: its loss aggregation, its batches and its kernels."""
+
     loss_mean: str = option(
         "token",
         "token: a mean over all trained tokens. sample: over a sample's tokens, then over samples. "
@@ -58,14 +66,14 @@ class LearnerConfig(Options):
     )
     replay_routing: bool = option(True, "Train each token on the experts that it was sampled by.")
 
-    def rows_for(self, longest: int) -> tuple[int, ...]:
-        """The row lengths, for samples of up to `longest` tokens."""
+    def rows_for(self, max_sequence_tokens: int) -> tuple[int, ...]:
+        """Returns the lengths of packed rows, ascending, for samples up to this long."""
         if not self.row_lengths:
-            top = max(1024, longest + -longest % 512)
+            top = max(1024, math.ceil(max_sequence_tokens / 512) * 512)
             return top // 4, top // 2, top
         require(
-            max(self.row_lengths) >= longest,
-            f"--row_lengths needs a row of at least {longest} tokens, "
+            max(self.row_lengths) >= max_sequence_tokens,
+            f"--row_lengths needs a row of at least {max_sequence_tokens} tokens, "
             "the longest prompt and reply that a role allows",
         )
         return tuple(sorted(set(self.row_lengths)))

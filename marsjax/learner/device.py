@@ -16,20 +16,22 @@ from marsjax.models.lora import trainable
 
 
 class LearnerDevice:
+    """Holds the weights, Adam's moments and the summed gradient, and runs programs on them."""
+
     def __init__(self, setup: programs.Setup, weights: Weights) -> None:
-        """`weights` become the learner's own, and also the KL term's reference."""
+        """Takes ownership of `weights`, and copies them as the reference if there is a KL term."""
         self.setup = setup
-        given, weights = weights, trainable(weights)
-        self._frozen = {name: given[name] for name in given if name not in weights}
+        trained = trainable(weights)
+        self._frozen = {name: w for name, w in weights.items() if name not in trained}
         self.state = programs.TrainState(
-            weights,
-            programs.zeros_like(setup, weights),
-            programs.zeros_like(setup, weights),
+            trained,
+            programs.zeros_like(setup, trained),
+            programs.zeros_like(setup, trained),
             jax.device_put(np.int32(0), meshes.replicated(setup.mesh)),
         )
         self.gradient: Weights | None = None
         self.steps_taken = 0
-        self._reference = programs.frozen_copy(setup, weights) if setup.objective.kl_weight else {}
+        self._reference = programs.frozen_copy(setup, trained) if setup.objective.kl_weight else {}
 
     @property
     def weights(self) -> Weights:
@@ -45,11 +47,15 @@ class LearnerDevice:
         split_in_place(self._frozen)
         return self._frozen | self.state.weights
 
-    def score(self, batch: Batch, reference: bool = False, /) -> Float[np.ndarray, "rows slots"]:
-        weights = self.weights | self._reference if reference else self.weights
+    def score(self, batch: Batch, reference: bool = False, /) -> Float[np.ndarray, "rows targets"]:
+        """Returns the targets' log-probs under the policy or, with `reference`, the reference."""
+        weights = self.weights
+        if reference:
+            weights = weights | self._reference
         return jax.device_get(programs.score(self.setup, weights, self._put(batch)))
 
     def add_gradient(self, batch: Batch) -> tuple[float, TokenStats]:
+        """Accumulates a micro-batch's gradient, and returns its loss and token statistics."""
         total = self.gradient or programs.zeros_like(self.setup, self.state.weights)
         self.gradient, results = programs.add_gradient(
             self.setup, self.weights, total, self._put(batch)
@@ -58,7 +64,10 @@ class LearnerDevice:
         return float(loss), stats
 
     def take_step(self, rate: float) -> tuple[float, bool]:
-        """Spends the summed gradient. Gives its norm, and whether it was finite and so applied."""
+        """Takes an optimiser step with the summed gradient, at the learning rate `rate`.
+
+        Returns the gradient's norm, and whether it was finite and so applied.
+        """
         gradient, self.gradient = self.gradient, None
         self.steps_taken += 1
         self.state, norm, finite = programs.step_program(self.setup)(
@@ -70,4 +79,5 @@ class LearnerDevice:
         return float(norm), bool(finite)
 
     def _put(self, batch: Batch) -> Any:
+        """Returns a micro-batch on the devices, with a row on each batch shard."""
         return meshes.put_batch(batch, self.setup.mesh)

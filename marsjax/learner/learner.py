@@ -82,18 +82,19 @@ class Learner:
         for index, mini_batch in enumerate(mini_batches):
             for packed in self._pack(update.groups[index::count], shares):
                 yield
-                mini_batch.append(self._scored(packed, needs_old=index > 0))
+                mini_batch.append(self._with_logprobs(packed, needs_old=index > 0))
 
-        tally, losses, steps = _Tally(update.version), [], []
+        token_metrics = _TokenMetrics(update.version)
+        losses, steps = [], []
         total = sum(map(len, mini_batches))
         with tqdm(total=total, desc="update", leave=False, disable=None) as bar:
             for mini_batch in mini_batches:
                 losses.append(0.0)
                 for packed in mini_batch:
                     yield
-                    loss, stats = self._device.add_gradient(self._routed(packed))
+                    loss, stats = self._device.add_gradient(self._with_replayed_routes(packed))
                     losses[-1] += loss
-                    tally.add(packed, stats)
+                    token_metrics.add(packed, stats)
                     bar.update()
                 steps.append(self._device.take_step(update.rate))
         update.metrics = {
@@ -101,27 +102,34 @@ class Learner:
             "grad_norm": float(np.mean([norm for norm, _ in steps])),
             "nonfinite_steps": sum(not finite for _, finite in steps),
             "learning_rate": update.rate,
-            **tally.metrics(),
+            **token_metrics.metrics(),
         }
 
     def _pack(
         self, groups: Sequence[Sequence[Sample]], zero_variance_samples: Mapping[str, float]
     ) -> Iterator[Packed]:
+        """Yields the micro-batches of one mini-batch's groups, with their loss weights."""
         samples = [sample for group in groups for sample in group]
         weights = token_weights(samples, self._config.loss_mean, zero_variance_samples)
         rows = meshes.batch_shards(self._device.setup.mesh)
         yield from pack(samples, weights, self._row_lengths, rows)
 
-    def _scored(self, packed: Packed, needs_old: bool) -> Packed:
+    def _with_logprobs(self, packed: Packed, needs_old: bool) -> Packed:
+        """Returns a micro-batch with the old and reference log-probs that its loss needs.
+
+        The first mini-batch needs no old ones, since the weights have not changed yet.
+        """
         batch = packed.batch
         columns: dict[str, Any] = {}
         if needs_old:
-            columns["old_logp"] = self._device.score(self._routed(packed))
+            columns["old_logp"] = self._device.score(self._with_replayed_routes(packed))
         if self._device.setup.objective.kl_weight:
             columns["reference_logp"] = self._device.score(batch, True)
-        return packed._replace(batch=batch._replace(targets=batch.targets._replace(**columns)))
+        targets = batch.targets._replace(**columns)
+        return packed._replace(batch=batch._replace(targets=targets))
 
-    def _routed(self, packed: Packed) -> Batch:
+    def _with_replayed_routes(self, packed: Packed) -> Batch:
+        """Returns the batch, with the sampler's choice of experts if routing is replayed."""
         model = self._device.setup.model
         if model.experts and self._config.replay_routing:
             return with_routes(packed, model.layers * model.experts_per_token)
@@ -129,49 +137,58 @@ class Learner:
 
 
 def token_weights(
-    samples: Sequence[Sample], loss_mean: str, flat: Mapping[str, float] | None = None
+    samples: Sequence[Sample],
+    loss_mean: str,
+    zero_variance_samples: Mapping[str, float] | None = None,
 ) -> list[float]:
-    """Each sample's weight for one token, with one denominator for all micro-batches."""
+    """Returns, for each sample, the loss weight of one of its tokens under `--loss_mean`.
+
+    The denominators are over all of `samples`, so the micro-batches' losses simply add up.
+    """
     lengths = [len(sample.sampled) for sample in samples]
     if loss_mean == "token":
         return [1 / sum(lengths)] * len(samples)
     if loss_mean == "sample":
         return [1 / (len(samples) * length) for length in lengths]
-    members = collections.Counter(sample.role for sample in samples)
-    totals = {role: count + (flat or {}).get(role, 0) for role, count in members.items()}
+    samples_by_role = collections.Counter(sample.role for sample in samples)
+    untrained = zero_variance_samples or {}
+    totals = {role: count + untrained.get(role, 0) for role, count in samples_by_role.items()}
     return [1 / (totals[sample.role] * len(sample.sampled)) for sample in samples]
 
 
-class _Tally:
+class _TokenMetrics:
+    """Collects the per-token statistics of an update's micro-batches, to average them."""
+
     def __init__(self, version: int) -> None:
         self._version = version
         self._per_token: dict[str, list[np.ndarray]] = collections.defaultdict(list)
         self._trained: collections.Counter[str] = collections.Counter()
-        self._used = self._room = 0
+        self._used_tokens = self._capacity = 0
 
     def add(self, packed: Packed, stats: TokenStats) -> None:
+        """Records the statistics of one micro-batch's targets."""
         targets, columns = packed.batch.targets, self._per_token
         start_logp = stats.logp if targets.old_logp is None else targets.old_logp
-        self._used += packed.used_tokens
-        self._room += packed.batch.tokens.size
-        for sample, place in packed.places:
+        self._used_tokens += packed.used_tokens
+        self._capacity += packed.batch.tokens.size
+        for sample, span in packed.target_spans:
             fresh = sample.versions == self._version
-            columns["logprob_gap"].append(np.abs(start_logp[place] - sample.logprobs)[fresh])
-            columns["clipped"].append(np.asarray(stats.clipped[place]))
-            columns["mastered"].append(np.asarray(stats.mastered[place]))
-            columns[f"entropy/{sample.role}"].append(np.asarray(stats.entropy[place]))
+            columns["logprob_gap"].append(np.abs(start_logp[span] - sample.logprobs)[fresh])
+            columns["clipped"].append(np.asarray(stats.clipped[span]))
+            columns["mastered"].append(np.asarray(stats.mastered[span]))
+            columns[f"entropy/{sample.role}"].append(np.asarray(stats.entropy[span]))
             columns[f"staleness/{sample.role}"].append(self._version - sample.versions)
-            if stats.overruled is not None:
-                columns["routing_disagreement"].append(np.asarray(stats.overruled[place]))
+            if stats.routing_disagreement is not None:
+                columns["routing_disagreement"].append(np.asarray(stats.routing_disagreement[span]))
             if targets.reference_logp is not None:
-                gap = np.asarray(targets.reference_logp[place] - stats.logp[place])
+                gap = np.asarray(targets.reference_logp[span] - stats.logp[span])
                 columns["kl"].append(np.expm1(gap) - gap)
             if sample.advantage:
-                self._trained[f"trained_tokens/{sample.role}"] += int(
-                    (~stats.mastered[place]).sum()
-                )
+                trained_tokens = int((~stats.mastered[span]).sum())
+                self._trained[f"trained_tokens/{sample.role}"] += trained_tokens
 
     def metrics(self) -> dict[str, Any]:
+        """Returns the means (None over no tokens), the trained tokens and how full rows were."""
         joined = {name: np.concatenate(parts) for name, parts in self._per_token.items()}
         means = {name: float(x.mean()) if len(x) else None for name, x in joined.items()}
-        return {**means, **self._trained, "packing_fill": self._used / self._room}
+        return {**means, **self._trained, "packing_fill": self._used_tokens / self._capacity}

@@ -1,7 +1,8 @@
 """Packs samples into rows of a few fixed lengths, with every common prefix laid down once.
 
-A row is a forest of token trees, depth first (see `kernels/tree_blocks.py`). Its trained tokens
-are listed apart, each with the position that predicts it, since one position can predict several.
+A row is a forest of token trees, depth first (see `kernels/tree_blocks.py`). Its trained tokens,
+the targets, are listed apart, each with the index of its logits, since one position can predict
+several.
 """
 
 from collections.abc import Sequence
@@ -21,46 +22,60 @@ class Batch(NamedTuple):
     tokens: Int[Any, "rows length"]
     positions: Int[Any, "rows length"]
     subtree_end: Int[Any, "rows length"]
-    predictor: Int[Any, "rows slots"]
-    """The index in the row whose hidden state predicts each trained token."""
-    predicted: Int[Any, "rows slots"]
-    temperature: Float[Any, "rows slots"]
+    """The index after each token's last descendant, which gives the attention mask."""
+    logit_index: Int[Any, "rows targets"]
+    """The index in the row whose hidden state predicts each target."""
+    labels: Int[Any, "rows targets"]
+    """Each target's token id."""
+    temperature: Float[Any, "rows targets"]
     targets: Targets
     routes: UInt8[Any, "rows layers*experts_per_token length"] | None = None
-    """The sampler's experts at each predictor, and 0 where the router chooses."""
+    """The sampler's experts at each logit index, and 0 where the router chooses."""
 
 
 class Packed(NamedTuple):
+    """A micro-batch, and where its samples are in it."""
+
     batch: Batch
-    places: list[tuple[Sample, tuple[int, slice]]]
-    """Each sample, and the index of its trained tokens in any [rows, slots] array."""
+    target_spans: list[tuple[Sample, tuple[int, slice]]]
+    """Each sample, and the index of its targets in any [rows, targets] array."""
     used_tokens: int
+    """How many of the batch's tokens are not padding."""
 
 
 def pack(
     samples: Sequence[Sample], weights: Sequence[float], row_lengths: Sequence[int], rows: int
 ) -> list[Packed]:
-    """Micro-batches of `rows` rows. `weights[i]` is the loss weight of each token of sample i."""
-    filled = assign_rows(samples, row_lengths, rows)
-    return [
-        _lay_out(
-            filled[at : at + rows], samples, weights, rows, _bucket(row_lengths, filled[at].size)
+    """Returns the samples as micro-batches of `rows` rows each.
+
+    `weights[i]` is the loss weight of each token of sample i.
+    """
+    assigned = assign_rows(samples, row_lengths, rows)
+    micro_batches = []
+    for start in range(0, len(assigned), rows):
+        length = _bucket(row_lengths, assigned[start].size)  # the first row is the largest
+        micro_batches.append(
+            _lay_out(assigned[start : start + rows], samples, weights, rows, length)
         )
-        for at in range(0, len(filled), rows)
-    ]
+    return micro_batches
 
 
 def with_routes(packed: Packed, width: int) -> Batch:
-    """Laid out only when the batch is about to be used, since they dwarf its other columns."""
+    """Returns the batch with the experts that the sampler chose, `width` for each token.
+
+    Call it only when the batch is about to be used, since the routes dwarf its other columns.
+    """
     batch = packed.batch
     routes = np.zeros((len(batch.tokens), width, batch.tokens.shape[1]), np.uint8)
-    for sample, place in packed.places:
+    for sample, span in packed.target_spans:
         if sample.routes:
-            routes[place[0], :, batch.predictor[place]] = route_array(sample.routes)
+            routes[span[0], :, batch.logit_index[span]] = route_array(sample.routes)
     return batch._replace(routes=routes)
 
 
 def empty_batch(rows: int, length: int) -> Batch:
+    """Returns a micro-batch that is all padding: no loss, and each token sees only itself."""
+
     def full(value: Any, dtype: Any) -> Any:
         return np.full((rows, length), value, dtype)
 
@@ -68,8 +83,8 @@ def empty_batch(rows: int, length: int) -> Batch:
         tokens=full(0, np.int32),
         positions=full(0, np.int32),
         subtree_end=full(np.arange(1, length + 1), np.int32),
-        predictor=full(0, np.int32),
-        predicted=full(0, np.int32),
+        logit_index=full(0, np.int32),
+        labels=full(0, np.int32),
         temperature=full(1, np.float32),
         targets=Targets(
             weight=full(0, np.float32),
@@ -82,40 +97,47 @@ def empty_batch(rows: int, length: int) -> Batch:
 
 
 def _lay_out(
-    filled: list[Row],
+    assigned: list[Row],
     samples: Sequence[Sample],
     weights: Sequence[float],
     rows: int,
     length: int,
 ) -> Packed:
-    batch, places, used_tokens = empty_batch(rows, length), [], 0
-    for row, (members, _) in enumerate(filled):
-        previous = path = np.zeros(0, int)
-        end = slot = 0
-        members = sorted(members, key=lambda index: sort_key(inputs_of(samples[index])))
-        for response, index in enumerate(members):
+    """Returns one micro-batch of the `assigned` rows, padded to `rows` x `length`."""
+    batch, target_spans, used_tokens = empty_batch(rows, length), [], 0
+    for row, (sample_indices, _) in enumerate(assigned):
+        previous = np.zeros(0, int)  # the tokens of the sample before
+        path = np.zeros(0, int)  # and the index in the row of each one
+        end = first_target = 0
+        sample_indices = sorted(
+            sample_indices, key=lambda index: sort_key(inputs_of(samples[index]))
+        )
+        for response, index in enumerate(sample_indices):
             sample, inputs = samples[index], inputs_of(samples[index])
             shared = common_prefix(previous, inputs)
             new = np.arange(end, end + len(inputs) - shared)
-            previous, path, end = inputs, np.concatenate([path[:shared], new]), end + len(new)
+            previous = inputs
+            path = np.concatenate([path[:shared], new])
+            end += len(new)
             batch.tokens[row, new] = inputs[shared:]
             batch.positions[row, new] = np.arange(shared, len(inputs))
             batch.subtree_end[row, path] = end
 
-            place = row, slice(slot, slot + len(sample.sampled))
-            slot += len(sample.sampled)
-            batch.predictor[place] = path[sample.sampled - 1]
-            batch.predicted[place] = sample.tokens[sample.sampled]
-            batch.temperature[place] = np.where(sample.temperatures == 0, 1, sample.temperatures)
-            batch.targets.weight[place] = weights[index]
-            batch.targets.advantage[place] = sample.advantage
-            batch.targets.response[place] = response
-            batch.targets.rewarded[place] = sample.reward == 1
-            batch.targets.sampler_logp[place] = sample.logprobs
-            places.append((sample, place))
+            span = row, slice(first_target, first_target + len(sample.sampled))
+            first_target += len(sample.sampled)
+            batch.logit_index[span] = path[sample.sampled - 1]
+            batch.labels[span] = sample.tokens[sample.sampled]
+            batch.temperature[span] = np.where(sample.temperatures == 0, 1, sample.temperatures)
+            batch.targets.weight[span] = weights[index]
+            batch.targets.advantage[span] = sample.advantage
+            batch.targets.response[span] = response
+            batch.targets.rewarded[span] = sample.reward == 1
+            batch.targets.sampler_logp[span] = sample.logprobs
+            target_spans.append((sample, span))
         used_tokens += end
-    return Packed(batch, places, used_tokens)
+    return Packed(batch, target_spans, used_tokens)
 
 
 def _bucket(lengths: Sequence[int], size: float) -> int:
+    """Returns the shortest of `lengths` that holds `size`, or the longest if none does."""
     return min((length for length in lengths if length >= size), default=max(lengths))

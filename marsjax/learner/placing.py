@@ -1,4 +1,4 @@
-"""Which samples share a row: the least room in all, padding and repeated prompts counted alike."""
+"""Assigns samples to rows in the fewest tokens, counting padding and repeated prompts alike."""
 
 import itertools
 import math
@@ -14,117 +14,158 @@ _TOLERANCE = 1.005
 
 
 class Row(NamedTuple):
-    members: list[int]
-    """Indices of samples."""
+    """The samples that share one packed row."""
+
+    sample_indices: list[int]
+
     size: int
-    """At most this many tokens, and this many trained ones."""
+    """A bound on both its tokens and its targets."""
 
 
 def assign_rows(samples: Sequence[Sample], row_lengths: Sequence[int], shards: int) -> list[Row]:
-    """The largest first. A prompt's samples part only where that takes less room than padding."""
-    families, longest = _Families(samples), max(row_lengths)
-    if (size := max(len(inputs_of(sample)) for sample in samples)) > longest:
-        raise ValueError(f"a sample of {size} tokens fits no row of {longest}")
-    # Bisect on each shard's room, from that of no waste at all to that of a row for each sample.
-    too_little = -(-families.least_room // shards) - 1
-    enough = room = -(-len(samples) // shards) * longest
+    """Returns rows that hold all the samples, the largest first.
+
+    Each of the `shards` gets the same row lengths. A prompt's samples are split between rows only
+    where repeating the prompt takes fewer tokens than padding would.
+    """
+    groups, longest_row = _PromptGroups(samples), max(row_lengths)
+    size = max(len(inputs_of(sample)) for sample in samples)
+    if size > longest_row:
+        raise ValueError(f"a sample of {size} tokens fits no row of {longest_row}")
+    # Bisect on each shard's capacity, from that of no waste to that of a row for each sample.
+    too_little = math.ceil(groups.least_capacity / shards) - 1
+    enough = capacity = math.ceil(len(samples) / shards) * longest_row
     best: list[Row] = []
     while not best or enough > max(too_little + 1, too_little * _TOLERANCE):
-        lengths = _as_rows(sum(_as_rows(room, row_lengths)), row_lengths)
-        if rows := families.fit(np.repeat(lengths, shards)):
-            best, enough = rows, room
+        lengths = _as_rows(sum(_as_rows(capacity, row_lengths)), row_lengths)
+        if rows := groups.fit(np.repeat(lengths, shards)):
+            best, enough = rows, capacity
         else:
-            too_little = room
-        room = max(too_little + 1, math.isqrt(too_little * enough))
+            too_little = capacity
+        capacity = max(too_little + 1, math.isqrt(too_little * enough))
     return sorted(best, key=lambda row: -row.size)
 
 
 def inputs_of(sample: Sample) -> Int[np.ndarray, "inputs"]:
-    """The last trained token predicts nothing, so it is never computed."""
+    """Returns the tokens that the model reads: all before the last target, which predicts none."""
     return sample.tokens[: sample.sampled[-1]]
 
 
 def sort_key(tokens: Int[np.ndarray, "length"]) -> bytes:
+    """Returns bytes that sort as the tokens do, so that common prefixes become neighbours."""
     return tokens.astype(">u4").tobytes()
 
 
 def common_prefix(a: Int[np.ndarray, "a"], b: Int[np.ndarray, "b"]) -> int:
+    """Returns how many leading tokens `a` and `b` have in common."""
     length = min(len(a), len(b))
     differences = np.flatnonzero(a[:length] != b[:length])
     return int(differences[0]) if len(differences) else length
 
 
-def _as_rows(room: int, row_lengths: Sequence[int]) -> list[int]:
+def _as_rows(capacity: int, row_lengths: Sequence[int]) -> list[int]:
+    """Returns row lengths, the longest first, that add up to `capacity` or just over it."""
     rows: list[int] = []
     for length in sorted(row_lengths, reverse=True):
-        count, room = divmod(room, length)
+        count, capacity = divmod(capacity, length)
         rows += [length] * count
-    return rows + [min(row_lengths)] * (room > 0)
+    if capacity > 0:
+        rows.append(min(row_lengths))
+    return rows
 
 
-class _Families:
-    """Samples in the order of their prompts and then their tokens, and what neighbours share."""
+class _PromptGroups:
+    """The samples grouped by prompt, with what neighbours share, for bin packing.
+
+    Samples are sorted by prompt and then by tokens, and a rank is a place in that order. A size is
+    a pair of tokens and targets, since a row limits both.
+    """
 
     def __init__(self, samples: Sequence[Sample]) -> None:
         prompts = [sample.tokens[: sample.sampled[0]] for sample in samples]
         keys = [(sort_key(prompts[i]), sort_key(inputs_of(s))) for i, s in enumerate(samples)]
-        self._samples = order = sorted(range(len(samples)), key=keys.__getitem__)
+        order = sorted(range(len(samples)), key=lambda index: keys[index])
+        self._samples = order
         inputs = [inputs_of(samples[index]) for index in order]
         self._lengths = [len(tokens) for tokens in inputs]
-        self._slots = [len(samples[index].sampled) for index in order]
-        self._shared = [common_prefix(*pair) for pair in itertools.pairwise(inputs)]
+        self._target_counts = [len(samples[index].sampled) for index in order]
+        self._shared_by_samples = [common_prefix(*pair) for pair in itertools.pairwise(inputs)]
         by_prompt = itertools.groupby(range(len(order)), lambda at: keys[order[at]][0])
-        self._families = [list(members) for _, members in by_prompt]
-        firsts = [prompts[order[members[0]]] for members in self._families]
-        self._prompts = [len(prompt) for prompt in firsts]
-        self._openings = np.array([common_prefix(*p) for p in itertools.pairwise(firsts)], int)
-        tokens = sum(self._need(members)[0] for members in self._families) - self._openings.sum()
-        self.least_room = max(int(tokens), sum(self._slots))
+        self._groups = [list(ranks) for _, ranks in by_prompt]
+        group_prompts = [prompts[order[ranks[0]]] for ranks in self._groups]
+        self._prompt_lengths = [len(prompt) for prompt in group_prompts]
+        self._shared_by_prompts = np.array(
+            [common_prefix(*p) for p in itertools.pairwise(group_prompts)], int
+        )
+        tokens = (
+            sum(self._size_of(ranks)[0] for ranks in self._groups) - self._shared_by_prompts.sum()
+        )
+        self.least_capacity = max(int(tokens), sum(self._target_counts))
 
     def fit(self, lengths: np.ndarray) -> list[Row]:
-        """Or none. Short prompts come last, since they are the cheapest to repeat in the gaps."""
-        free = np.stack([lengths, lengths], 1)  # tokens and slots
-        residents: list[list[int]] = [[] for _ in lengths]
-        placed, count = np.zeros((2, len(self._samples)), int), 0  # families, and their rows
-        for family in sorted(range(len(self._families)), key=self._priority, reverse=True):
-            waiting = self._families[family]
-            saving = self._savings(family, placed[:, :count], len(lengths))
+        """Returns the samples placed in rows of these lengths, or no rows if they do not fit.
+
+        Short prompts are placed last, since they are the cheapest to repeat in the gaps.
+        """
+        free = np.stack([lengths, lengths], 1)  # tokens and targets
+        samples_of_row: list[list[int]] = [[] for _ in lengths]
+        placed = np.zeros((2, len(self._samples)), int)  # each placement's group, and its row
+        count = 0
+        for group in sorted(range(len(self._groups)), key=self._priority, reverse=True):
+            waiting = self._groups[group]
+            saving = self._savings(group, placed[:, :count], len(lengths))
             while waiting:
-                left = (room := free + saving) - self._need(waiting)
-                if (holds := left.min(1) >= 0).any():
-                    row, taken = int(np.where(holds, left[:, 0], np.inf).argmin()), waiting
-                else:
-                    row = int(room.min(1).argmax())
-                    if not (taken := self._most_of(waiting, room[row])):
+                capacity = free + saving
+                left = capacity - self._size_of(waiting)
+                holds_all = left.min(1) >= 0
+                if holds_all.any():  # the row that they fill best
+                    row = int(np.where(holds_all, left[:, 0], np.inf).argmin())
+                    taken = waiting
+                else:  # the emptiest row takes what it can
+                    row = int(capacity.min(1).argmax())
+                    taken = self._most_of(waiting, capacity[row])
+                    if not taken:
                         return []
-                free[row] = room[row] - self._need(taken)
-                saving[row, 0] = self._prompts[family]
-                placed[:, count], count = (family, row), count + 1
-                residents[row] += [self._samples[at] for at in taken]
+                free[row] = capacity[row] - self._size_of(taken)
+                saving[row, 0] = self._prompt_lengths[group]
+                placed[:, count] = group, row
+                count += 1
+                samples_of_row[row] += [self._samples[at] for at in taken]
                 waiting = [at for at in waiting if at not in taken]
         sizes = (lengths - free.min(1)).tolist()
-        return [Row(*row) for row in zip(residents, sizes, strict=True) if row[0]]
+        return [
+            Row(indices, size)
+            for indices, size in zip(samples_of_row, sizes, strict=True)
+            if indices
+        ]
 
-    def _priority(self, family: int) -> int:
-        return self._prompts[family] + max(self._lengths[at] for at in self._families[family])
+    def _priority(self, group: int) -> int:
+        """Returns the length of a group's prompt plus that of its longest sample."""
+        return self._prompt_lengths[group] + max(self._lengths[at] for at in self._groups[group])
 
-    def _savings(self, family: int, placed: np.ndarray, rows: int) -> np.ndarray:
+    def _savings(self, group: int, placed: np.ndarray, rows: int) -> np.ndarray:
+        """Returns the size that each row saves a group, by already holding a prefix of its prompt."""
         # The prompts are sorted, so two of them share the least that any neighbours between do.
-        before = np.minimum.accumulate(self._openings[:family][::-1])[::-1]
-        shared = np.concatenate([before, [0], np.minimum.accumulate(self._openings[family:])])
-        savings, (others, homes) = np.zeros((rows, 2), int), placed
-        np.maximum.at(savings[:, 0], homes, shared[others])
+        before = np.minimum.accumulate(self._shared_by_prompts[:group][::-1])[::-1]
+        shared = np.concatenate(
+            [before, [0], np.minimum.accumulate(self._shared_by_prompts[group:])]
+        )
+        placed_groups, their_rows = placed
+        savings = np.zeros((rows, 2), int)
+        np.maximum.at(savings[:, 0], their_rows, shared[placed_groups])
         return savings
 
-    def _need(self, members: list[int]) -> tuple[int, int]:
-        """The tokens and slots of some of one family, in order."""
-        shared = sum(min(self._shared[a:b]) for a, b in itertools.pairwise(members))
-        tokens = sum(self._lengths[at] for at in members) - shared
-        return tokens, sum(self._slots[at] for at in members)
+    def _size_of(self, ranks: list[int]) -> tuple[int, int]:
+        """Returns the tokens and targets that these samples of one group, in order, take in a row."""
+        shared = sum(min(self._shared_by_samples[a:b]) for a, b in itertools.pairwise(ranks))
+        tokens = sum(self._lengths[at] for at in ranks) - shared
+        return tokens, sum(self._target_counts[at] for at in ranks)
 
-    def _most_of(self, members: list[int], room: np.ndarray) -> list[int]:
+    def _most_of(self, ranks: list[int], capacity: np.ndarray) -> list[int]:
+        """Returns those of the samples that fit in `capacity`, trying the longest first."""
         taken: list[int] = []
-        for at in sorted(members, key=lambda at: -self._lengths[at]):
-            if (room >= self._need(more := sorted([*taken, at]))).all():
+        for at in sorted(ranks, key=lambda at: -self._lengths[at]):
+            more = sorted([*taken, at])
+            if (capacity >= self._size_of(more)).all():
                 taken = more
         return taken

@@ -23,7 +23,7 @@ from marsjax.models.lora import trainable
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """All that the programs are compiled for."""
+    """The static argument of the learner's programs: all that they are compiled for."""
 
     model: ModelConfig
     mesh: Mesh
@@ -38,17 +38,24 @@ class Setup:
 
     @functools.cached_property
     def weights(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The shapes, dtypes and shardings of the weights that the programs take."""
         return held_weights(self.model, self.mesh, self.dtype)
 
 
 def held_weights(model: ModelConfig, mesh: Mesh, dtype: Any) -> dict[str, jax.ShapeDtypeStruct]:
-    """What trains is float32. What is frozen lies as the sampler wants it, so that both use it."""
+    """Returns the shapes, dtypes and shardings in which the learner holds the weights.
+
+    What trains is float32. What is frozen lies as the sampler wants it, so that both use it.
+    """
     frozen = abstract_weights(model, mesh, meshes.SAMPLER_LAYOUT, dtype)
     return frozen | trainable(abstract_weights(model, mesh, meshes.LEARNER_LAYOUT))
 
 
 class TrainState(NamedTuple):
-    """Of the weights that train; float32 but for the count. Checkpoints use these field names."""
+    """The weights that train, and Adam's state for them. All but the count are float32.
+
+    Checkpoints use these field names.
+    """
 
     weights: Weights
     adam_mean: Weights
@@ -58,19 +65,23 @@ class TrainState(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=0)
 def zeros_like(setup: Setup, weights: Weights) -> Weights:
+    """Returns zeros with the shapes and shardings of `weights`."""
     return _sharded(setup, jax.tree.map(jnp.zeros_like, weights))
 
 
 zeroed = jax.jit(zeros_like, static_argnums=0, donate_argnums=1, keep_unused=True)
+"""`zeros_like`, but in the memory of the weights that it is given."""
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def frozen_copy(setup: Setup, weights: Weights) -> Weights:
+    """Returns a copy of the weights in the compute dtype, as the KL term's reference."""
     return _sharded(setup, for_inference(weights, setup.dtype))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def score(setup: Setup, weights: Weights, batch: Batch) -> Float[Array, "rows slots"]:
+def score(setup: Setup, weights: Weights, batch: Batch) -> Float[Array, "rows targets"]:
+    """Returns each target's log-prob, with no gradient."""
     return _replicated(setup, _logprobs(setup, weights, batch)[0])
 
 
@@ -78,10 +89,12 @@ def score(setup: Setup, weights: Weights, batch: Batch) -> Float[Array, "rows sl
 def add_gradient(
     setup: Setup, weights: Weights, total: Weights, batch: Batch
 ) -> tuple[Weights, tuple[Float[Array, ""], TokenStats]]:
+    """Returns `total` plus the micro-batch's gradient, and its loss and token statistics."""
+
     def loss(trained: Weights) -> tuple[Array, TokenStats]:
-        logp, entropy, overruled = _logprobs(setup, weights | trained, batch)
+        logp, entropy, routing_disagreement = _logprobs(setup, weights | trained, batch)
         total, stats = grpo_loss(logp, entropy, batch.targets, setup.objective)
-        return total, stats._replace(overruled=overruled)
+        return total, stats._replace(routing_disagreement=routing_disagreement)
 
     # Each layer adds to the total in place, so that no second gradient is ever whole.
     value, backward, stats = jax.vjp(loss, trainable(weights), has_aux=True)
@@ -105,7 +118,10 @@ def step_program(setup: Setup) -> Any:
 def _take_step(
     setup: Setup, state: TrainState, gradient: Weights, rate: Float[Array, ""]
 ) -> tuple[TrainState, Float[Array, ""], Bool[Array, ""]]:
-    """The new state, the gradient's norm, and whether it was finite. If not, nothing changes."""
+    """Returns the state after a clipped AdamW step, the gradient's norm, and if it is finite.
+
+    If it is not, the state is unchanged.
+    """
     config = setup.optimizer
     norm = optax.tree.norm(gradient)
     finite = jnp.isfinite(norm)
@@ -119,7 +135,7 @@ def _take_step(
     )
 
     def stepped(state: TrainState) -> TrainState:
-        # A product, which fuses with the rest; optax's clipping would write the gradient out again.
+        # Scaling fuses with the rest; optax's clipping would write the gradient out again.
         clipped = optax.tree.scale(jnp.minimum(1, config.max_grad_norm / norm), gradient)
         moments = {"count": state.adam_count, "mu": state.adam_mean, "nu": state.adam_variance}
         before = optax.tree.set(optimizer.init(state.weights), **moments)
@@ -136,6 +152,7 @@ def _take_step(
 
 
 def _logprobs(setup: Setup, weights: Weights, batch: Batch) -> tuple[Array, Array, Array | None]:
+    """Returns each target's log-prob, its entropy and, with replay, its routing disagreement."""
     attend = tree_attention(batch.subtree_end, setup.attention)
     decoder, (rows, length) = Decoder.bind(setup.model, weights), batch.tokens.shape
     replay = batch.routes
@@ -147,13 +164,13 @@ def _logprobs(setup: Setup, weights: Weights, batch: Batch) -> tuple[Array, Arra
         None if replay is None else replay.reshape(rows, setup.model.layers, -1, length),
     )
 
-    def at_predictors(values: Array) -> Array:
-        return jax.vmap(lambda row, at: row[at])(values, batch.predictor)
+    def at_targets(values: Array) -> Array:
+        return jax.vmap(lambda row, at: row[at])(values, batch.logit_index)
 
     logp, entropy = token_logprobs(
-        at_predictors(hidden),
+        at_targets(hidden),
         decoder.unembedding(setup.dtype),
-        batch.predicted,
+        batch.labels,
         batch.temperature,
         batch.targets.weight != 0,
         setup.vocab_size,
@@ -161,13 +178,15 @@ def _logprobs(setup: Setup, weights: Weights, batch: Batch) -> tuple[Array, Arra
     )
     if routing is None or replay is None:
         return logp, entropy, None
-    return logp, entropy, at_predictors(routing.overruled.mean(1))
+    return logp, entropy, at_targets(routing.disagrees.mean(1))
 
 
 def _sharded(setup: Setup, weights: Any) -> Weights:
+    """Returns `weights`, constrained to the learner's shardings."""
     shardings = {name: setup.weights[name].sharding for name in weights}
     return jax.lax.with_sharding_constraint(weights, shardings)
 
 
 def _replicated(setup: Setup, tree: Any) -> Any:
+    """Returns `tree`, constrained to be whole on every device so that any host can read it."""
     return jax.lax.with_sharding_constraint(tree, meshes.replicated(setup.mesh))

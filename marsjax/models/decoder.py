@@ -59,7 +59,7 @@ class Routing(NamedTuple):
     """What the routers did. A route is an expert's number plus 1, so that 0 can mean none."""
 
     routes: UInt8[Array, "rows layers experts_per_token length"]
-    overruled: Bool[Array, "rows layers length"]
+    disagrees: Bool[Array, "rows layers length"]
     """Where a replayed route is not the one that the router would take now."""
 
 

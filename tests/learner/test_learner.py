@@ -18,7 +18,14 @@ from marsjax.learner.learner import Learner, token_weights
 from marsjax.learner.packing import empty_batch, pack
 from marsjax.learner.programs import Setup, step_program
 from marsjax.mesh import batch_shards
-from tests.support.models import EIGHT, assert_trees_close, lively, mesh_of, plain_logprobs, tiny
+from tests.support.models import (
+    EIGHT,
+    assert_trees_close,
+    mesh_of,
+    plain_logprobs,
+    sensitive_weights,
+    tiny,
+)
 from tests.support.samples import random_groups, sample
 
 GROUPS = random_groups(0)
@@ -37,7 +44,7 @@ def device(backend="xla", dtype=jnp.float32, objective=None, remat=False, attent
         choose_tree_kernel(attention, mesh, model.config.head_dim, dtype),
     )
     return LearnerDevice(
-        Setup(model.config, mesh, dtype, model.vocab_size, *settings), lively(mesh)
+        Setup(model.config, mesh, dtype, model.vocab_size, *settings), sensitive_weights(mesh)
     )
 
 
@@ -59,7 +66,7 @@ def unpacked_gradient(loss_mean):
             return jnp.concatenate(terms).mean()
         return sum(term.mean() for term in terms) / len(terms)
 
-    return jax.grad(loss)(lively(mesh_of()))
+    return jax.grad(loss)(sensitive_weights(mesh_of()))
 
 
 def packed_gradient(on, length, loss_mean="token", padding=False):
@@ -96,7 +103,7 @@ def test_any_micro_batches_on_any_devices_give_one_gradient(length, padding, mic
 
 @pytest.mark.parametrize("backend", ["xla", "interpret"])
 def test_a_whole_step_equals_clipped_adamw_on_the_unpacked_gradient(backend):
-    weights, gradient = lively(mesh_of()), unpacked_gradient("token")
+    weights, gradient = sensitive_weights(mesh_of()), unpacked_gradient("token")
     matrices = {name: "norm" not in name for name in weights}
     optimizer = optax.chain(
         optax.clip_by_global_norm(0.1), optax.adamw(1e-2, eps=1e-3, weight_decay=0.5, mask=matrices)
@@ -121,7 +128,7 @@ def test_the_role_mean_sums_each_roles_own_and_counts_flat_groups():
 
 def test_the_gap_is_over_fresh_tokens_only():
     each = sample([3, 4, 5], [6, 7, 8, 0], temperature=0.6)
-    recorded = plain(lively(mesh_of()), each) + np.array([9, 9, 0.1, -0.3])
+    recorded = plain(sensitive_weights(mesh_of()), each) + np.array([9, 9, 0.1, -0.3])
     each = dataclasses.replace(each, logprobs=recorded, versions=np.array([0, 0, 1, 1]))
     metrics = update(device(), [[each]], version=1)
     assert metrics["logprob_gap"] == pytest.approx(0.2, abs=1e-4)
@@ -155,13 +162,13 @@ def test_the_kl_term_is_against_the_starting_model():
     on = device(objective=Objective(kl_weight=0.1))
     assert update(on)["kl"] == pytest.approx(0, abs=1e-8)
     gap = np.concatenate(
-        [plain(lively(mesh_of()), s) - plain(on.state.weights, s) for s in SAMPLES]
+        [plain(sensitive_weights(mesh_of()), s) - plain(on.state.weights, s) for s in SAMPLES]
     )
     assert update(on)["kl"] == pytest.approx(np.mean(np.exp(gap) - gap - 1), rel=1e-3)
 
 
 def test_later_mini_batches_are_clipped_against_the_weights_at_the_start():
-    start, on, halfway = lively(mesh_of()), device(), device()
+    start, on, halfway = sensitive_weights(mesh_of()), device(), device()
     metrics = update(on, rate=0.05, mini_batches=2)
     losses = [update(halfway, GROUPS[::2], rate=0.05)["loss"]]
     terms = []

@@ -16,8 +16,8 @@ def test_a_row_worked_by_hand():
     assert batch.tokens.tolist() == [[7, 8, 3, 4, 5, 9, 0, 0]]
     assert batch.positions.tolist() == [[0, 1, 2, 3, 3, 0, 0, 0]]
     assert batch.subtree_end.tolist() == [[5, 5, 5, 4, 5, 6, 7, 8]]
-    assert batch.predictor.tolist() == [[1, 2, 3, 1, 2, 4, 5, 0]]
-    assert batch.predicted.tolist() == [[3, 4, 0, 3, 5, 0, 0, 0]]
+    assert batch.logit_index.tolist() == [[1, 2, 3, 1, 2, 4, 5, 0]]
+    assert batch.labels.tolist() == [[3, 4, 0, 3, 5, 0, 0, 0]]
     # The end token is 0, as padding is, and is trained all the same.
     np.testing.assert_allclose(batch.targets.weight, [[0.1] * 3 + [0.2] * 3 + [0.3, 0]])
 
@@ -26,13 +26,13 @@ def test_a_row_worked_by_hand():
 def test_every_trained_token_appears_once_and_sees_exactly_its_own_context(seed):
     samples = [each for group in random_groups(seed, count=12) for each in group]
     rows, seen = 1 + seed % 3, []
-    for batch, places, _ in pack(samples, [1.0] * len(samples), [48, 96], rows):
+    for batch, target_spans, _ in pack(samples, [1.0] * len(samples), [48, 96], rows):
         assert batch.tokens.shape in ((rows, 48), (rows, 96))
-        assert batch.targets.weight.sum() == sum(len(each.sampled) for each, _ in places)
-        for each, (row, slots) in places:
+        assert batch.targets.weight.sum() == sum(len(each.sampled) for each, _ in target_spans)
+        for each, (row, span) in target_spans:
             seen.append(each)
-            assert batch.predicted[row, slots].tolist() == each.tokens[each.sampled].tolist()
-            for at, position in zip(batch.predictor[row, slots], each.sampled, strict=True):
+            assert batch.labels[row, span].tolist() == each.tokens[each.sampled].tolist()
+            for at, position in zip(batch.logit_index[row, span], each.sampled, strict=True):
                 visible = np.flatnonzero(batch.subtree_end[row, : at + 1] > at)
                 assert batch.tokens[row, visible].tolist() == each.tokens[:position].tolist()
                 assert batch.positions[row, visible].tolist() == list(range(position))
@@ -42,7 +42,9 @@ def test_every_trained_token_appears_once_and_sees_exactly_its_own_context(seed)
 def test_prompts_are_laid_down_once_and_so_is_a_prefix_that_groups_share():
     examples = [5] * 100
     samples = [
-        sample([*examples, group], [member, 0]) for group in (1, 2, 3) for member in range(8)
+        sample([*examples, group], [sample_index, 0])
+        for group in (1, 2, 3)
+        for sample_index in range(8)
     ]
     [(_, _, used)] = pack(samples, [1.0] * 24, [128], rows=1)
     assert used == 100 + 3 + 24
@@ -64,14 +66,18 @@ def test_rows_are_nine_tenths_full_on_long_tailed_lengths(rows):
     prompts = [tokens(100) for _ in range(32)]
     samples = [sample([*prompt], [*tokens(50)]) for prompt in prompts for _ in range(8)]
     batches = pack(samples, [1.0] * len(samples), [256, 512, 1024], rows)
-    room = sum(packed.batch.tokens.size for packed in batches)
+    capacity = sum(packed.batch.tokens.size for packed in batches)
     needed = sum(map(len, prompts)) + sum(len(each.sampled) - 1 for each in samples)
-    assert sum(packed.used_tokens for packed in batches) > 0.9 * room and needed > 0.85 * room
+    assert (
+        sum(packed.used_tokens for packed in batches) > 0.9 * capacity and needed > 0.85 * capacity
+    )
 
 
 def test_a_group_that_would_leave_a_row_half_empty_is_poured_into_the_gaps():
     samples = [
-        sample([group] * 2, [member] * 11) for group in (1, 2, 3) for member in range(10, 16)
+        sample([group] * 2, [sample_index] * 11)
+        for group in (1, 2, 3)
+        for sample_index in range(10, 16)
     ]
     batches = pack(samples, [1.0] * 18, [100], rows=1)
     assert [packed.used_tokens for packed in batches] == [94, 94]

@@ -18,7 +18,7 @@ from marsjax.sampler.device import SamplerDevice
 from marsjax.sampler.programs import Setup, decode, to_cache_dtype
 from marsjax.sampler.sampler import Sampler
 from marsjax.sampler.scheduler import Plan
-from tests.support.models import EIGHT, lively, mesh_of, plain_logprobs, tiny
+from tests.support.models import EIGHT, mesh_of, plain_logprobs, sensitive_weights, tiny
 
 ROOMY = SamplerConfig(slots=12, decode_steps=3, prefill_tokens=40, page_size=4)
 NEVER_ENDS = frozenset({99})
@@ -30,7 +30,7 @@ def start(config=ROOMY, end_tokens=NEVER_ENDS, backend="xla", **shape):
     attention = PagedKernel(backend, PagedShape(config.page_size, 4, 2, 8), block_pages=8)
     settings = shapes, end_tokens, attention, config.cache_dtype(jnp.float32)
     device = SamplerDevice(Setup(model.config, mesh, jnp.float32, model.vocab_size, *settings))
-    device.load(lively(mesh))
+    device.load(sensitive_weights(mesh))
     return Sampler(device, model.tokenizer.decode), device
 
 
@@ -62,7 +62,7 @@ def tokens_of(replies):
 
 
 def test_recorded_logprobs_are_those_of_a_plain_forward_pass():
-    replies, weights = finish(start()[0], MIXED), lively(mesh_of())
+    replies, weights = finish(start()[0], MIXED), sensitive_weights(mesh_of())
     for each in MIXED:
         assert len(replies[each.key]) == each.n
         for reply in replies[each.key]:
@@ -179,7 +179,7 @@ def test_host_work_runs_while_a_chunk_decodes_and_may_cancel_and_submit():
 
 def test_weights_that_already_suit_the_sampler_are_shared():
     for shape, shared in (({}, True), (EIGHT, False)):
-        (_, device), weights = start(**shape), lively(mesh_of(**shape))
+        (_, device), weights = start(**shape), sensitive_weights(mesh_of(**shape))
         device.load(weights)
         assert (device._weights["embedding"] is weights["embedding"]) == shared
 
@@ -202,7 +202,7 @@ def test_an_8_bit_cache_gives_logprobs_near_those_of_a_plain_forward_pass():
     sampler, device = start(dataclasses.replace(ROOMY, kv_cache_dtype="float8"))
     asked, gaps = request(0, 30), []
     for reply in finish(sampler, [asked])[asked.key]:
-        exact = plain_logprobs(lively(mesh_of()), [*asked.prompt, *reply.tokens])[-20:]
+        exact = plain_logprobs(sensitive_weights(mesh_of()), [*asked.prompt, *reply.tokens])[-20:]
         gaps.append(np.abs(exact - np.array(reply.logprobs)).mean())
     assert device._cache[0].dtype.itemsize == 1 and 1e-4 < np.mean(gaps) < 0.1
 
@@ -245,7 +245,7 @@ def test_a_stop_string_over_several_tokens_ends_a_reply_where_it_first_appears()
 
 def test_a_reply_spans_two_weight_versions():
     sampler, device = start()
-    asked, old = request(0, 9, max_tokens=12), lively(mesh_of())
+    asked, old = request(0, 9, max_tokens=12), sensitive_weights(mesh_of())
     new = {name: 0.9 * weight for name, weight in old.items()}
     sampler.submit(asked)
     sampler.collect(sampler.dispatch()), sampler.collect(sampler.dispatch())

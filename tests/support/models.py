@@ -23,25 +23,28 @@ EXPERTS = {
 
 
 def mesh_of(**shape):
+    """Returns a mesh with these axis sizes, on as many devices as it needs."""
     return meshes.make_mesh(shape, jax.devices()[: math.prod(shape.values())])
 
 
 @functools.cache
 def tiny():
+    """Returns the built-in tiny model."""
     return open_model("tiny")
 
 
 def load(model, mesh):
+    """Returns a model's float32 weights in the learner's layout."""
     return model.files.load(abstract_weights(model.config, mesh, meshes.LEARNER_LAYOUT))
 
 
-def lively(mesh):
-    """The tiny model with larger matrices, so that a wrong context changes its output a lot."""
+def sensitive_weights(mesh):
+    """Returns tiny weights with larger matrices, so a wrong context changes the output a lot."""
     return {k: w if k.endswith("scale") else 5 * w for k, w in load(tiny(), mesh).items()}
 
 
 def batch_logits(config, weights, tokens, mesh):
-    """Unpacked sequences, through JAX's own causal attention."""
+    """Returns the logits of unpacked sequences, through JAX's own causal attention."""
     decoder = Decoder.bind(config, weights)
     hidden, *_ = decoder(
         tokens,
@@ -54,10 +57,12 @@ def batch_logits(config, weights, tokens, mesh):
 
 @functools.partial(jax.jit, static_argnums=0)
 def plain_logits(config, weights, tokens):
+    """Returns the logits of one sequence, on one device."""
     return batch_logits(config, weights, tokens[None], mesh_of())[0]
 
 
 def transformers_logits(name, tokens):
+    """Returns the logits of one sequence under transformers' own model, in float32."""
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -70,7 +75,7 @@ def transformers_logits(name, tokens):
 
 
 def plain_logprobs(weights, tokens, temperature=1.0):
-    """Of `tokens[1:]`, under the tiny model."""
+    """Returns the log-probs of `tokens[1:]` under the tiny model with these weights."""
     padded = np.pad(tokens, (0, -len(tokens) % 128))
     logits = plain_logits(tiny().config, weights, padded)[:, : tiny().vocab_size]
     logp = jax.nn.log_softmax(logits / temperature)
@@ -78,7 +83,7 @@ def plain_logprobs(weights, tokens, temperature=1.0):
 
 
 def assert_trees_close(actual, expected, tolerance=1e-5):
-    """Each leaf, to within `tolerance` of the expected leaf's largest value."""
+    """Asserts that each leaf is within `tolerance` times the expected leaf's largest value."""
     for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         got, wanted = np.asarray(got, np.float32), np.asarray(wanted, np.float32)
         assert np.isfinite(wanted).all()

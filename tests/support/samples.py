@@ -8,6 +8,7 @@ from marsjax.records import Sample
 
 
 def sample(prompt, reply, advantage=1.0, temperature=1.0):
+    """Returns a sample whose whole reply trains. Its reward is 1 if its advantage is positive."""
     return Sample(
         role="role",
         tokens=np.array([*prompt, *reply]),
@@ -21,7 +22,10 @@ def sample(prompt, reply, advantage=1.0, temperature=1.0):
 
 
 def random_groups(seed, count=5):
-    """With shared prefixes, a repeated reply, and a stretch of untrained tokens inside a reply."""
+    """Returns `count` groups of random samples that are awkward to pack.
+
+    They have shared prefixes, a repeated reply, and a stretch of untrained tokens inside a reply.
+    """
     rng, groups = np.random.default_rng(seed), []
     common = rng.integers(13, size=8).tolist()
     for _ in range(count):
