@@ -12,9 +12,9 @@ class Chip(NamedTuple):
     """One kind of TPU chip or GPU."""
 
     memory: int
-    """Bytes: what the TPU compiler lets a program have, or all that CUDA reports of a card."""
+    """Its bytes: what the TPU compiler lets a program have, or all that CUDA reports of a card."""
     flops: float
-    """The published peak for dense bfloat16 products, per second."""
+    """The published peak FLOPs per second, for dense bfloat16 matmuls."""
     bandwidth: float
     """The published bytes per second of its memory."""
 
@@ -34,4 +34,4 @@ GPUS = {
     A100: Chip(81_008 * _MIB, 312e12, 2039e9),
 }
 CHIPS = TPUS | GPUS
-"""By JAX's `device_kind`."""
+"""Every known accelerator, by JAX's `device_kind`."""

@@ -20,20 +20,22 @@ Outside the experts, the expert axis is more FSDP.
 """
 
 Layout = Mapping[str, tuple[str, ...]]
+"""The mesh axes that split each logical axis of a weight. One not named is replicated."""
 SAMPLER_LAYOUT: Layout = {
     "experts": ("expert",),
     **dict.fromkeys(("vocab", "heads", "kv_heads", "mlp"), ("tensor",)),
 }
-"""No FSDP here: decoding would gather every weight for every token."""
+"""Tensor and expert parallelism. With FSDP, decoding would gather every weight for each token."""
 LEARNER_LAYOUT: Layout = {
     **SAMPLER_LAYOUT,
     "hidden": ("fsdp", "expert"),
     "expert_hidden": ("fsdp",),
 }
+"""The sampler's layout, and FSDP along the hidden axis."""
 
 
 def parse_mesh(spec: str, device_count: int, axis_sizes: Mapping[str, int]) -> dict[str, int]:
-    """The size of each mesh axis, checked against the model's logical `axis_sizes`.
+    """Returns the size of each mesh axis, checked against the model's logical `axis_sizes`.
 
     `spec` is "auto" or a list such as "fsdp=4,tensor=2". One axis may be -1, for the rest of the
     devices. "auto" takes as much FSDP as divides the model, and data parallelism beyond that.
@@ -67,34 +69,45 @@ def parse_mesh(spec: str, device_count: int, axis_sizes: Mapping[str, int]) -> d
 
 
 def make_mesh(shape: Mapping[str, int], devices: Sequence[jax.Device]) -> Mesh:
+    """Returns a mesh of `devices` with all of `AXES`. An axis that `shape` omits has size 1."""
     sizes = [shape.get(axis, 1) for axis in AXES]
     grid = mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
     return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
 
 def batch_shards(mesh: Mesh) -> int:
+    """Returns how many ways a batch is split: the learner's rows, and the sampler's replicas."""
     return math.prod(mesh.shape[axis] for axis in BATCH)
 
 
 def platform(mesh: Mesh) -> str:
-    """Kernels are chosen by this, so that a CPU machine can compile for a TPU."""
+    """Returns the platform of the mesh's devices: "cpu", "gpu" or "tpu".
+
+    Kernels are chosen by this, so that a CPU machine can compile for a TPU.
+    """
     return mesh.devices.flat[0].platform
 
 
 def weight_sharding(mesh: Mesh, logical_axes: Sequence[str], layout: Layout) -> NamedSharding:
+    """Returns the sharding that `layout` gives a weight with these logical axes."""
     return NamedSharding(mesh, P(*(layout.get(axis) for axis in logical_axes)))
 
 
 def batch_sharding(mesh: Mesh) -> NamedSharding:
+    """Returns the sharding that splits an array's first axis over the batch shards."""
     return NamedSharding(mesh, P(BATCH))
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
+    """Returns the sharding that puts a whole array on every device."""
     return NamedSharding(mesh, P())
 
 
 def put_batch(arrays: Any, mesh: Mesh) -> Any:
-    """Splits a tree of host arrays, the same on every host, along their first axes."""
+    """Returns a tree of host arrays on the devices, split along their first axes.
+
+    Every host must pass the same arrays.
+    """
     sharding = batch_sharding(mesh)
     return jax.tree.map(
         lambda array: jax.make_array_from_callback(array.shape, sharding, array.__getitem__), arrays

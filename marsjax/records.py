@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int, UInt8
 
 RequestKey = tuple[int, int]
-"""A task's serial number, then the request's number within it. Lower keys are served first."""
+"""A task id, and a request id within that task. Lower keys are served first."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Task:
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """Asks for `n` replies to one prompt."""
+    """A request to the sampler for `n` replies to one prompt."""
 
     key: RequestKey
     role: str
@@ -44,11 +44,13 @@ class Reply:
     logprobs: list[float] = dataclasses.field(default_factory=list)
     versions: list[int] = dataclasses.field(default_factory=list)
     finish: Literal["end", "stop", "length"] | None = None
+    """Why it ended: an end token, a stop string or `max_tokens`. None while it goes on."""
     routes: list[bytes] = dataclasses.field(default_factory=list)
-    """If they are recorded, the experts that predicted each token."""
+    """The experts that predicted each token, if they are recorded."""
 
 
 def route_array(routes: Sequence[bytes]) -> UInt8[np.ndarray, "tokens width"]:
+    """Returns the tokens' recorded routes as an array, with a row for each token."""
     return np.frombuffer(b"".join(routes), np.uint8).reshape(len(routes), -1 if routes else 0)
 
 
@@ -59,10 +61,11 @@ class Sample:
     role: str
     tokens: Int[np.ndarray, "length"]
     sampled: Int[np.ndarray, "sampled"]
+    """The indices in `tokens` of those that the policy sampled: verl's `response_mask`."""
     logprobs: Float[np.ndarray, "sampled"]
     versions: Int[np.ndarray, "sampled"]
     temperatures: Float[np.ndarray, "sampled"]
     reward: float
     advantage: float
     routes: tuple[bytes, ...] = ()
-    """For each sampled token, or for none."""
+    """The recorded experts of each sampled token; empty if none were recorded."""

@@ -1,1 +1,1 @@
-"""One decoder for every supported family, and its Hugging Face files."""
+"""One decoder for every supported family, with its LoRA adapters and its Hugging Face files."""

@@ -12,11 +12,13 @@ FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
+    """A decoder's architecture: its sizes, and the options in which the families differ."""
+
     vocab_size: int
     """Rows of the embedding, which may be more than the tokenizer has."""
     hidden_size: int
     mlp_size: int
-    """Of each expert, where there are experts."""
+    """The MLP's intermediate size; that of each expert, where there are experts."""
     layers: int
     heads: int
     kv_heads: int
@@ -25,20 +27,22 @@ class ModelConfig:
     norm_epsilon: float
     rope: Rope
     tied: bool
+    """Whether the output matrix is the embedding."""
     qkv_bias: bool
     out_bias: bool
     mlp_bias: bool
     qk_norm: bool
     experts: int = 0
-    """0 for a dense model."""
+    """The experts in each layer; 0 for a dense model."""
     experts_per_token: int = 0
     normalize_gates: bool = False
+    """Whether a token's gate weights are scaled to sum to 1 (`norm_topk_prob`)."""
     lora_rank: int = 0
     lora_scale: float = 0
 
     @property
     def axis_sizes(self) -> dict[str, int]:
-        """What a mesh axis must divide in order to split each logical axis."""
+        """The size that a mesh axis must divide in order to split each logical axis."""
         return {
             "vocab": self.vocab_size,
             "hidden": self.hidden_size,
@@ -51,7 +55,10 @@ class ModelConfig:
 
 
 def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
-    """Refuses, by name, any setting that the decoder would otherwise ignore."""
+    """Returns the architecture that a `config.json` describes.
+
+    It refuses, by name, any setting that the decoder would otherwise ignore.
+    """
     family = raw.get("model_type")
     require(family in FAMILIES, f"model_type {family!r} is not one of {', '.join(FAMILIES)}")
     activation = raw.get("hidden_act", "silu")
@@ -110,6 +117,7 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
 
 
 def _uses_sliding_window(raw: Mapping[str, Any], layers: int) -> bool:
+    """Returns whether transformers would give any layer a sliding window."""
     if raw.get("layer_types"):
         return any(kind != "full_attention" for kind in raw["layer_types"])
     return bool(

@@ -24,10 +24,10 @@ from marsjax.kernels.matmul import REMAT_POLICY, linear, matmul
 from marsjax.models.config import ModelConfig
 
 Weights = dict[str, Array]
-"""By dotted path, such as "layers.mlp.up.weight". Checkpoints store these names."""
+"""Weights by dotted path, such as "layers.mlp.up.weight". Checkpoints store these names."""
 
 SplitWeights = dict[str, Any]
-"""The same, but each of the layers' weights is a tuple, with an array for each layer."""
+"""`Weights` in which each of the layers' weights is a tuple, with an array for each layer."""
 
 Attend = Callable[[Array, Array, Array], Array]
 """(q, k, v) -> output, each array [rows, length, heads, head_dim]."""
@@ -45,41 +45,54 @@ class Execution:
     experts_backend: str = "xla"
     remat: bool = False
 
-    def whole(self, x: Float[Array, "rows length hidden"]) -> Float[Array, "rows length hidden"]:
-        """Returns `x` with each row whole on its devices."""
+    def gather_sequence(
+        self, x: Float[Array, "rows length hidden"]
+    ) -> Float[Array, "rows length hidden"]:
+        """Returns `x` with each row whole on its devices, as attention and the MLP need it."""
         return jax.lax.with_sharding_constraint(x, meshes.batch_sharding(self.mesh))
 
-    def split(self, x: Float[Array, "rows length hidden"]) -> Float[Array, "rows length hidden"]:
-        """Returns `x` as rematerialisation keeps it: split along the row, and not repeated."""
+    def shard_sequence(
+        self, x: Float[Array, "rows length hidden"]
+    ) -> Float[Array, "rows length hidden"]:
+        """Returns `x` split along each row over the tensor axis (sequence parallelism).
+
+        Rematerialisation then saves it once, and not on each of those devices. Without `remat`, or
+        if the axis does not divide the length, the rows stay whole.
+        """
         along = "tensor" if self.remat and x.shape[1] % self.mesh.shape["tensor"] == 0 else None
         return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, P(meshes.BATCH, along)))
 
 
 class Routing(NamedTuple):
-    """What the routers did. A route is an expert's number plus 1, so that 0 can mean none."""
+    """The experts of each token. A route is an expert's index plus 1, so that 0 can mean none."""
 
     routes: UInt8[Array, "rows layers experts_per_token length"]
     disagrees: Bool[Array, "rows layers length"]
-    """Where a replayed route is not the one that the router would take now."""
+    """Whether a replayed route is not the one that the router would take now."""
 
 
 class Axis(NamedTuple):
+    """A weight's logical axis. A layout in `mesh.py` maps its name to mesh axes."""
+
     name: str
     size: int
 
 
-def _declare(*axes: Axis) -> Any:
+def _abstract_param(*axes: Axis) -> Any:
+    """Returns a parameter that has a shape and logical axes, and no values yet."""
     shape = jax.ShapeDtypeStruct(tuple(axis.size for axis in axes), jnp.float32)
     return nnx.Param(shape, logical_axes=tuple(axis.name for axis in axes))
 
 
 class Linear(nnx.Module):
+    """A dense projection for every layer, stacked, with an optional bias and LoRA adapter."""
+
     def __init__(self, config: ModelConfig, outputs: Axis, inputs: Axis, bias: bool) -> None:
         stack, rank = Axis("layers", config.layers), Axis("rank", config.lora_rank)
-        self.weight = _declare(stack, outputs, inputs)
-        self.bias = _declare(stack, outputs) if bias else None
-        self.lora_a = _declare(stack, rank, inputs) if rank.size else None
-        self.lora_b = _declare(stack, outputs, rank) if rank.size else None
+        self.weight = _abstract_param(stack, outputs, inputs)
+        self.bias = _abstract_param(stack, outputs) if bias else None
+        self.lora_a = _abstract_param(stack, rank, inputs) if rank.size else None
+        self.lora_b = _abstract_param(stack, outputs, rank) if rank.size else None
         self.lora_scale = config.lora_scale
 
     def __call__(self, x: Float[Array, "r length inputs"]) -> Float[Array, "r length outputs"]:
@@ -91,8 +104,10 @@ class Linear(nnx.Module):
 
 
 class RmsNorm(nnx.Module):
+    """Root-mean-square normalisation over the last axis, computed in float32."""
+
     def __init__(self, config: ModelConfig, *axes: Axis) -> None:
-        self.scale = _declare(*axes)
+        self.scale = _abstract_param(*axes)
         self.epsilon = config.norm_epsilon
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
@@ -102,6 +117,8 @@ class RmsNorm(nnx.Module):
 
 
 class Attention(nnx.Module):
+    """The projections around grouped-query attention. The caller supplies the attention itself."""
+
     def __init__(self, config: ModelConfig, stack: Axis, hidden: Axis) -> None:
         heads = Axis("heads", config.heads * config.head_dim)
         kv_heads = Axis("kv_heads", config.kv_heads * config.head_dim)
@@ -117,14 +134,16 @@ class Attention(nnx.Module):
     def project(
         self, x: Float[Array, "rows length hidden"], rotation: tuple[Array, Array]
     ) -> tuple[Float[Array, "rows length _ head_dim"], ...]:
-        """Queries, keys and values."""
+        """Returns the queries, keys and values, after any QK norm and the rotary embedding."""
         q, k, v = (f(x).reshape(*x.shape[:2], -1, self.head_dim) for f in (self.q, self.k, self.v))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        return _rotate(q, *rotation), _rotate(k, *rotation), v
+        return _apply_rope(q, *rotation), _apply_rope(k, *rotation), v
 
 
 class Mlp(nnx.Module):
+    """The SwiGLU feed-forward block of a dense model."""
+
     def __init__(self, config: ModelConfig, hidden: Axis) -> None:
         mlp = Axis("mlp", config.mlp_size)
         self.gate = Linear(config, mlp, hidden, config.mlp_bias)
@@ -136,14 +155,16 @@ class Mlp(nnx.Module):
 
 
 class Experts(nnx.Module):
+    """The mixture-of-experts block: a top-k router, and a SwiGLU MLP for each expert."""
+
     def __init__(self, config: ModelConfig, stack: Axis, hidden: Axis) -> None:
         experts, mlp = Axis("experts", config.experts), Axis("mlp", config.mlp_size)
         inner = Axis("expert_hidden", hidden.size)
         self.config = config
-        self.router = _declare(stack, Axis("routes", config.experts), hidden)
-        self.gate = _declare(stack, experts, inner, mlp)
-        self.up = _declare(stack, experts, inner, mlp)
-        self.down = _declare(stack, experts, mlp, inner)
+        self.router = _abstract_param(stack, Axis("routes", config.experts), hidden)
+        self.gate = _abstract_param(stack, experts, inner, mlp)
+        self.up = _abstract_param(stack, experts, inner, mlp)
+        self.down = _abstract_param(stack, experts, mlp, inner)
 
     def __call__(
         self,
@@ -151,26 +172,31 @@ class Experts(nnx.Module):
         replay: UInt8[Array, "rows experts_per_token length"] | None,
         execution: Execution,
     ) -> tuple[Float[Array, "rows length hidden"], Routing]:
-        """The gate weights come from the present router, whoever chose the experts."""
+        """Returns the block's output and its routing. `replay` overrides the router where not 0.
+
+        The gate weights come from the present router, whoever chose the experts.
+        """
         logits = matmul("rld,ed->rle", x, self.router[...].astype(x.dtype))
-        chosen = own = jax.lax.top_k(logits, self.config.experts_per_token)[1]
+        chosen = routers_choice = jax.lax.top_k(logits, self.config.experts_per_token)[1]
         if replay is not None:
-            given = replay.swapaxes(1, 2).astype(own.dtype) - 1
-            chosen = jnp.where(given >= 0, given, own)
+            replayed = replay.swapaxes(1, 2).astype(routers_choice.dtype) - 1
+            chosen = jnp.where(replayed >= 0, replayed, routers_choice)
         # Not a gather, whose gradient would be a scatter.
         is_chosen = chosen[..., None] == jnp.arange(self.config.experts)
         gates = jnp.where(is_chosen, jax.nn.softmax(logits)[..., None, :], 0).sum(-1)
         if self.config.normalize_gates:
             gates /= gates.sum(-1, keepdims=True)
         weights = (w[...].astype(x.dtype) for w in (self.gate, self.up, self.down))
-        kept = (chosen[..., None] == own[..., None, :]).any(-1).all(-1)
+        agrees = (chosen[..., None] == routers_choice[..., None, :]).any(-1).all(-1)
         routes = (chosen + 1).swapaxes(1, 2).astype(jnp.uint8)
         mesh, backend = execution.mesh, execution.experts_backend
         mixed = mix_experts(x, chosen, gates, *weights, mesh=mesh, backend=backend)
-        return mixed, Routing(routes, ~kept)
+        return mixed, Routing(routes, ~agrees)
 
 
 class Layers(nnx.Module):
+    """The weights of all transformer layers, stacked on a leading axis."""
+
     def __init__(self, config: ModelConfig, hidden: Axis) -> None:
         stack = Axis("layers", config.layers)
         self.attention_norm = RmsNorm(config, stack, hidden)
@@ -188,32 +214,36 @@ class Layers(nnx.Module):
         attend: CachedAttend,
         execution: Execution,
     ) -> tuple[Float[Array, "rows length hidden"], Any, Routing | None]:
-        """Applies one layer, whose weights this must hold with no leading axis."""
-        whole, split = execution.whole, execution.split
-        qkv = self.attention.project(whole(split(self.attention_norm(x))), rotation)
+        """Returns the output, new cache and any routing of one layer.
+
+        Call it on one layer's slice of the stack, whose weights have no leading axis.
+        """
+        gather, shard = execution.gather_sequence, execution.shard_sequence
+        qkv = self.attention.project(gather(shard(self.attention_norm(x))), rotation)
         cache, mixed = attend(cache, *qkv)
-        x = split(x + self.attention.out(mixed.reshape(*x.shape[:2], -1)))
-        normed = whole(split(self.mlp_norm(x)))
+        x = shard(x + self.attention.out(mixed.reshape(*x.shape[:2], -1)))
+        normed = gather(shard(self.mlp_norm(x)))
         if self.mlp is not None:
-            return split(x + self.mlp(normed)), cache, None
+            return shard(x + self.mlp(normed)), cache, None
         assert self.experts is not None
         out, routing = self.experts(normed, replay, execution)
-        return split(x + out), cache, routing
+        return shard(x + out), cache, routing
 
 
 class Decoder(nnx.Module):
-    """Holds only shapes until `bind` gives it weights, so nothing is ever left random."""
+    """The whole model. It holds only shapes until `bind`, so no weight is ever left random."""
 
     def __init__(self, config: ModelConfig) -> None:
         vocab, hidden = Axis("vocab", config.vocab_size), Axis("hidden", config.hidden_size)
         self.config = config
-        self.embedding = _declare(vocab, hidden)
+        self.embedding = _abstract_param(vocab, hidden)
         self.layers = Layers(config, hidden)
         self.final_norm = RmsNorm(config, hidden)
-        self.head = None if config.tied else _declare(vocab, hidden)
+        self.head = None if config.tied else _abstract_param(vocab, hidden)
 
     @classmethod
     def bind(cls, config: ModelConfig, weights: Weights | SplitWeights) -> "Decoder":
+        """Returns a decoder that computes with `weights`."""
         decoder = cls(config)
         for name, param in decoder._params().items():
             param.set_value(weights[name])
@@ -228,7 +258,7 @@ class Decoder(nnx.Module):
         replay: UInt8[Array, "rows layers experts_per_token length"] | None = None,
     ) -> tuple[Float[Array, "rows length hidden"], Routing | None]:
         """Returns the final hidden states and any experts' routing, by a scan of stacked layers."""
-        rotation = _rotation(positions, self.config)
+        rotation = _rope_cos_sin(positions, self.config)
 
         def without_cache(_: None, q: Array, k: Array, v: Array) -> tuple[None, Array]:
             return None, attend(q, k, v)
@@ -244,7 +274,9 @@ class Decoder(nnx.Module):
             self._embed(tokens, execution),
             (self.layers, _swap_first_two(replay)),
         )
-        return execution.whole(execution.split(self.final_norm(x))), _swap_first_two(routing)
+        return execution.gather_sequence(
+            execution.shard_sequence(self.final_norm(x))
+        ), _swap_first_two(routing)
 
     def with_cache(
         self,
@@ -254,8 +286,11 @@ class Decoder(nnx.Module):
         caches: tuple[Any, ...],
         execution: Execution,
     ) -> tuple[Float[Array, "rows length hidden"], tuple[Any, ...], Routing | None]:
-        """Returns the same, and each layer's new cache, for a decoder bound to `SplitWeights`."""
-        rotation, x = _rotation(positions, self.config), self._embed(tokens, execution)
+        """Returns the final hidden states, each layer's new cache and any experts' routing.
+
+        It unrolls the layers, so the decoder must be bound to `SplitWeights`.
+        """
+        rotation, x = _rope_cos_sin(positions, self.config), self._embed(tokens, execution)
 
         @jax.jit  # so that the layer is traced and lowered once
         def apply_layer(layer: Layers, x: Array, cache: Any) -> Any:
@@ -268,18 +303,23 @@ class Decoder(nnx.Module):
             new_caches.append(cache)
             routings.append(routing)
         routing = jax.tree.map(lambda *layers: jnp.stack(layers, 1), *routings)
-        return execution.whole(self.final_norm(x)), tuple(new_caches), routing
+        return execution.gather_sequence(self.final_norm(x)), tuple(new_caches), routing
 
     def _embed(self, tokens: Array, execution: Execution) -> Array:
+        """Returns the tokens' embeddings in the compute dtype, sharded as a layer's input is."""
         # Whole rows first, or the compiler replicates the result to move FSDP's split to the batch.
         by_vocab = meshes.weight_sharding(execution.mesh, ("vocab",), meshes.SAMPLER_LAYOUT)
         embedding = jax.lax.with_sharding_constraint(self.embedding[...], by_vocab)
-        return execution.split(execution.whole(embedding[tokens].astype(execution.dtype)))
+        return execution.shard_sequence(
+            execution.gather_sequence(embedding[tokens].astype(execution.dtype))
+        )
 
     def unembedding(self, dtype: DTypeLike) -> Float[Array, "vocab hidden"]:
+        """Returns the output matrix (`lm_head`), which is the embedding in a tied model."""
         return (self.embedding if self.head is None else self.head)[...].astype(dtype)
 
     def _params(self) -> dict[str, Any]:
+        """Returns every parameter, by its dotted path."""
         return {
             ".".join(map(str, path)): node
             for path, node in nnx.iter_graph(self)
@@ -288,13 +328,14 @@ class Decoder(nnx.Module):
 
 
 def weight_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """Returns the shape of every weight, by its dotted path."""
     return {name: p.get_value().shape for name, p in Decoder(config)._params().items()}
 
 
 def abstract_weights(
     config: ModelConfig, mesh: Mesh, layout: meshes.Layout, dtype: DTypeLike = jnp.float32
 ) -> dict[str, jax.ShapeDtypeStruct]:
-    """Shapes and shardings, as a forward pass in `dtype` would hold them."""
+    """Returns each weight's shape, dtype and sharding, as a forward pass in `dtype` holds it."""
     shapes = {k: jax.ShapeDtypeStruct(v, jnp.float32) for k, v in weight_shapes(config).items()}
     cast = jax.eval_shape(lambda weights: for_inference(weights, dtype), shapes)
     return {
@@ -304,7 +345,7 @@ def abstract_weights(
 
 
 def for_inference(weights: Weights, dtype: DTypeLike) -> Weights:
-    """The values that a forward pass in `dtype` would use. Norms work in float32."""
+    """Returns the weights cast to `dtype`, except the norms' scales, since norms work in float32."""
     return {name: w if name.endswith(".scale") else w.astype(dtype) for name, w in weights.items()}
 
 
@@ -313,15 +354,18 @@ def _is_tuple(node: Any) -> bool:
 
 
 def _swap_first_two(arrays: Any) -> Any:
+    """Returns a tree of arrays with their first two axes swapped: rows and layers."""
     return jax.tree.map(lambda array: array.swapaxes(0, 1), arrays)
 
 
-def _rotation(positions: Array, config: ModelConfig) -> tuple[Array, Array]:
+def _rope_cos_sin(positions: Array, config: ModelConfig) -> tuple[Array, Array]:
+    """Returns the scaled cosines and sines of the rotary embedding at `positions`."""
     rope = config.rope
     angles = positions[..., None, None].astype(jnp.float32) * jnp.array(rope.frequencies)
     return rope.magnitude * jnp.cos(angles), rope.magnitude * jnp.sin(angles)
 
 
-def _rotate(x: Array, cos: Array, sin: Array) -> Array:
+def _apply_rope(x: Array, cos: Array, sin: Array) -> Array:
+    """Returns `x` rotated, pairing the two halves of each head as transformers does."""
     a, b = jnp.split(x.astype(jnp.float32), 2, -1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)

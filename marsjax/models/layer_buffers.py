@@ -13,6 +13,7 @@ from marsjax.models.decoder import SplitWeights, Weights
 
 
 def split(weights: Weights) -> SplitWeights:
+    """Returns the weights with each stack of layers as a tuple of arrays, one for each layer."""
     return {name: jnp.unstack(w) if _is_stacked(name) else w for name, w in weights.items()}
 
 
@@ -35,7 +36,7 @@ def split_in_place(weights: dict[str, Any]) -> None:
 
 
 def stack_in_place(weights: dict[str, Any]) -> None:
-    """Undoes `split_in_place`, in the same way."""
+    """Undoes `split_in_place`, also one weight at a time."""
     for name in weights:
         if isinstance(weights[name], tuple):
             layer = weights[name][0].sharding
@@ -45,6 +46,7 @@ def stack_in_place(weights: dict[str, Any]) -> None:
 
 @functools.cache
 def _jitted(function: Any, sharding: NamedSharding) -> Any:
+    """Returns `function` jitted with this output sharding, and cached so that it compiles once."""
     return jax.jit(function, out_shardings=sharding)
 
 
@@ -53,4 +55,5 @@ def _is_stacked(name: str) -> bool:
 
 
 def _layer_sharding(stack: Any) -> NamedSharding:
+    """Returns the sharding of one layer, given that of its stack."""
     return NamedSharding(stack.mesh, P(*stack.spec[1:]))

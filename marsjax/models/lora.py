@@ -16,10 +16,13 @@ _Value = TypeVar("_Value")
 
 @dataclasses.dataclass(frozen=True)
 class LoraConfig(Options):
+    """The flags of LoRA."""
+
     lora_rank: int = option(0, "Train adapters of this rank, not the model; 0 is off.", minimum=0)
     lora_alpha: float = option(32.0, "An adapter's output is scaled by this / rank.", above=0)
 
     def adapt(self, model: ModelConfig) -> ModelConfig:
+        """Returns the architecture with these adapters, or unchanged if LoRA is off."""
         if not self.lora_rank:
             return model
         scale = self.lora_alpha / self.lora_rank
@@ -27,17 +30,23 @@ class LoraConfig(Options):
 
 
 def trainable(weights: Mapping[str, _Value]) -> dict[str, _Value]:
-    """The adapters, or all of a model that has none."""
-    return {name: w for name, w in weights.items() if is_adapter(name)} or dict(weights)
+    """Returns the weights that train: the adapters, or all of a model that has none."""
+    adapters = {name: w for name, w in weights.items() if is_adapter(name)}
+    return adapters or dict(weights)
 
 
 def is_adapter(name: str) -> bool:
+    """Returns whether a weight's path names a LoRA matrix."""
     return name.endswith((".lora_a", ".lora_b"))
 
 
 def fresh_adapters(like: Mapping[str, jax.ShapeDtypeStruct], seed: int) -> dict[str, jax.Array]:
-    """Those among `like`, the same on every host and mesh. B is 0, so they change nothing yet."""
-    rng, adapters = np.random.default_rng(seed), dict[str, jax.Array]()
+    """Returns initial values for the adapters among `like`, the same on every host and mesh.
+
+    A is uniform and B is 0, so they change nothing yet.
+    """
+    rng = np.random.default_rng(seed)
+    adapters: dict[str, jax.Array] = {}
     for name in sorted(filter(is_adapter, like)):
         shape = like[name].shape
         bound = shape[-1] ** -0.5 if name.endswith("_a") else 0
@@ -54,4 +63,5 @@ def merged(
     b: Float[np.ndarray, "layers outputs rank"],
     scale: float,
 ) -> Float[np.ndarray, "layers outputs inputs"]:
+    """Returns `weight + scale * B A`: a stack of matrices with their adapters folded in."""
     return weight + np.float32(scale) * b @ a

@@ -29,16 +29,20 @@ _LAYER_MODULES = {
 
 
 class Stored(NamedTuple):
+    """How one of the decoder's weights is stored as tensors in Hugging Face's files."""
+
     names: Shaped[np.ndarray, "*stacked"]
     """A tensor's name for each layer and expert; no axes for a weight outside the layers."""
     transposed: bool = False
 
     def of_tensor(self, axes: tuple[Any, ...]) -> tuple[Any, ...]:
-        """From a weight's shape or index, that of each tensor in it."""
-        return axes[self.names.ndim :][:: -1 if self.transposed else 1]
+        """Returns the shape or index of each stored tensor, given that of the whole weight."""
+        within_tensor = axes[self.names.ndim :]
+        return within_tensor[::-1] if self.transposed else within_tensor
 
 
 def hub_names(config: ModelConfig) -> dict[str, Stored]:
+    """Returns, for each of the decoder's weights, the Hugging Face tensors that make it up."""
     layers = [f"model.layers.{layer}" for layer in range(config.layers)]
 
     def stored(name: str) -> Stored:

@@ -12,15 +12,18 @@ _KINDS = ("default", "yarn", "llama3")
 
 
 class Rope(NamedTuple):
+    """The constants of a model's rotary position embedding."""
+
     frequencies: tuple[float, ...]
     """Radians a position, for each pair of a head's dimensions."""
     magnitude: float = 1.0
-    """Multiplies queries and keys."""
+    """The factor on queries and keys: YaRN's attention factor."""
     extended_to: int = 0
     """The positions that YaRN gives, which a config's own count may not have been raised to."""
 
 
 def parse_rope(raw: Mapping[str, Any], head_dim: int, positions: int) -> Rope:
+    """Returns the rotary embedding that a `config.json` describes, and refuses other kinds."""
     # transformers 4 writes rope_theta and rope_scaling; transformers 5 writes rope_parameters.
     settings, kind = dict(raw), "default"
     for name in ("rope_parameters", "rope_scaling"):

@@ -19,7 +19,7 @@ from marsjax.models.tiny import tiny_model_folder
 from marsjax.models.weights import WeightFiles
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
-_ABOUT_THE_FILE = ("_name_or_path", "transformers_version")
+_KEYS_OUTSIDE_DIGEST = ("_name_or_path", "transformers_version")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,17 +28,19 @@ class ModelSpec:
 
     config: ModelConfig
     vocab_size: int
-    """The tokenizer's. Ids from here up are never sampled or trained."""
+    """The tokenizer's vocabulary size. Ids from here up are never sampled or trained."""
     end_tokens: frozenset[int]
     """Every end token that the config, the generation config or the tokenizer declares."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Model(ModelSpec):
+    """A checked model on the local disk, with its tokenizer. No weight is loaded yet."""
+
     files: WeightFiles
     tokenizer: Any
     digest: str
-    """Changes with the weights and with config.json, and not with where they lie."""
+    """A hash that changes with the weights and with config.json, and not with where they lie."""
     folder: Path
 
     @property
@@ -47,23 +49,31 @@ class Model(ModelSpec):
         return self.folder.name if self.folder.parent.name == "snapshots" else ""
 
     def small_files(self) -> list[Path]:
-        """The config, the tokenizer, the template and the generation settings."""
+        """Returns the files of the config, tokenizer, chat template and generation settings."""
         return sorted({path for pattern in _SMALL_FILES for path in self.folder.glob(pattern)})
 
 
 def open_model_spec(name: str) -> ModelSpec:
-    """From config.json alone, which `name` may be. Any end token compiles as well as another."""
+    """Returns a model's spec from its config.json alone; `name` may be that file.
+
+    The end token is a stand-in, since any one compiles as well as another.
+    """
     try:
         path = Path(os.path.expanduser(name))
-        raw = _read_json(path if path.is_file() else _find(name, ["config.json"]) / "config.json")
-        config = parse_config(raw)
+        if not path.is_file():
+            path = _find(name, ["config.json"]) / "config.json"
+        config = parse_config(_read_json(path))
     except MarsjaxError as error:
         raise MarsjaxError(f"model {name}: {error}") from error
     return ModelSpec(config, config.vocab_size, frozenset({0}))
 
 
 def open_model(name: str) -> Model:
-    """`name` is a folder or a bucket's, a Hugging Face name, or "tiny", a built-in random model."""
+    """Returns a checked model, downloading it if need be.
+
+    `name` is a folder, local or in a bucket, a Hugging Face name, or "tiny", a built-in random
+    model.
+    """
     try:
         folder = _find(name, _SMALL_FILES)
         raw = _read_json(folder / "config.json")
@@ -77,13 +87,13 @@ def open_model(name: str) -> Model:
         files = WeightFiles(_find(name, [*_SMALL_FILES, "model*.safetensors"]), config)
     except MarsjaxError as error:
         raise MarsjaxError(f"model {name}: {error}") from error
-    settings = sorted((name, raw[name]) for name in raw if name not in _ABOUT_THE_FILE)
+    settings = sorted((name, raw[name]) for name in raw if name not in _KEYS_OUTSIDE_DIGEST)
     digest = hashlib.blake2b(json.dumps([files.digest(), settings]).encode(), digest_size=8)
     return Model(config, len(tokenizer), end_tokens, files, tokenizer, digest.hexdigest(), folder)
 
 
 class _Progress(tqdm):
-    """Shown only on a terminal, and only for a download that takes a while."""
+    """A progress bar that shows only on a terminal, and only for a download that takes a while."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs.pop("name", None)
@@ -91,13 +101,15 @@ class _Progress(tqdm):
 
 
 def _find(name: str, patterns: list[str]) -> Path:
+    """Returns a model's local folder, after fetching any remote files that match `patterns`."""
     if storage.is_remote(name):
 
         def wanted(file: str) -> bool:
             return "/" not in file and any(fnmatch.fnmatch(file, each) for each in patterns)
 
         return storage.local_copy(epath.Path(name), storage.cache_root(), wanted)
-    if os.path.isdir(folder := Path(os.path.expanduser(name))):
+    folder = Path(os.path.expanduser(name))
+    if os.path.isdir(folder):
         return folder
     if name == "tiny":
         return tiny_model_folder()
@@ -121,6 +133,7 @@ def _find(name: str, patterns: list[str]) -> Path:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
+    """Returns the JSON object in a file. Raises `MarsjaxError` if there is none."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -130,12 +143,12 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _load_tokenizer(folder: Path) -> Any:
+    """Returns the folder's tokenizer, which must have a chat template. It runs no remote code."""
     from transformers import AutoTokenizer  # seconds to import, so only for a usable config
 
+    names = "tokenizer.json", "tokenizer.model", "vocab.json"
     require(
-        any(
-            (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
-        ),
+        any((folder / name).exists() for name in names),
         "no tokenizer.json, tokenizer.model or vocab.json",
     )
     try:
@@ -147,10 +160,15 @@ def _load_tokenizer(folder: Path) -> Any:
 
 
 def _end_tokens(folder: Path, config: dict[str, Any], tokenizer: Any) -> frozenset[int]:
+    """Returns every end token that the config, the tokenizer or the generation config declares."""
     declared = [config.get("eos_token_id"), tokenizer.eos_token_id]
     if (path := folder / "generation_config.json").exists():
         declared.append(_read_json(path).get("eos_token_id"))
-    lists = (ids if isinstance(ids, list) else [ids] for ids in declared if ids is not None)
-    end_tokens = frozenset(token for ids in lists for token in ids)
+    end_tokens = []
+    for ids in declared:
+        if isinstance(ids, list):
+            end_tokens += ids
+        elif ids is not None:
+            end_tokens.append(ids)
     require(end_tokens, "no eos_token_id is declared, so no reply could end")
-    return end_tokens
+    return frozenset(end_tokens)

@@ -39,19 +39,23 @@ _CONFIG = {
 
 
 def tiny_model_folder() -> Path:
-    """The same Hugging Face folder every time. It lasts as long as the process."""
+    """Returns the tiny model's Hugging Face folder, which lasts as long as the process.
+
+    Its contents are the same every time.
+    """
     return Path(_temporary_folder().name)
 
 
 @functools.cache
 def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    """Writes the model once. The cache keeps the folder from being deleted."""
     temporary = tempfile.TemporaryDirectory(prefix="marsjax-tiny-")
     write_tiny_model(Path(temporary.name))
     return temporary
 
 
 def write_tiny_model(folder: Path, **changes: Any) -> None:
-    """`changes` are to its config.json."""
+    """Writes the tiny model as a Hugging Face folder, with `changes` to its config.json."""
     raw = _CONFIG | changes
     (folder / "config.json").write_text(json.dumps(raw))
     _write_tokenizer(folder)

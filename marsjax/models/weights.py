@@ -27,7 +27,7 @@ class WeightFiles:
         self._config = config
         self._names = hub_names(config)
         self._tensors: dict[str, Any] = {}
-        for path in _files(folder):
+        for path in _safetensors_files(folder):
             try:
                 file = safe_open(path, framework="numpy")
             except (SafetensorError, OSError) as error:
@@ -38,7 +38,10 @@ class WeightFiles:
         self._check()
 
     def load(self, like: Mapping[str, jax.ShapeDtypeStruct]) -> Weights:
-        """In the dtypes and shardings of `like`. Each host reads only what its devices hold."""
+        """Returns the weights on the devices, in the dtypes and shardings of `like`.
+
+        Each host reads only what its devices hold.
+        """
 
         def read(name: str, index: Any) -> np.ndarray:
             return self.read(name, index).astype(like[name].dtype, copy=False)
@@ -51,14 +54,14 @@ class WeightFiles:
         }
 
     def digest(self) -> str:
-        """Tells models apart wherever they are stored, from the first values of each tensor."""
+        """Returns a hash of each tensor's name, shape and first values, to tell models apart."""
         digest = hashlib.blake2b(digest_size=8)
         for name, tensor in sorted(self._tensors.items()):
             digest.update(f"{name}{tensor.get_shape()}".encode() + tensor[:1].tobytes())
         return digest.hexdigest()
 
     def read(self, name: str, index: Any) -> np.ndarray:
-        """Part of a weight, in float32."""
+        """Returns part of a weight in float32. `index` has a slice for each of its axes."""
         stored = self._names[name]
         names = stored.names[(*index[: stored.names.ndim], ...)]
         within = stored.of_tensor(index)
@@ -69,6 +72,7 @@ class WeightFiles:
         return block.reshape(*names.shape, *block.shape[1:])
 
     def _check(self) -> None:
+        """Refuses missing or extra tensors, and those of a wrong shape or dtype."""
         expected: dict[str, tuple[int, ...]] = {}
         for name, shape in weight_shapes(self._config).items():
             stored = self._names[name]
@@ -95,7 +99,8 @@ class WeightFiles:
             require(dtype in ("F32", "F16", "BF16"), f"{name} has the unsupported dtype {dtype}")
 
 
-def _files(folder: Path) -> list[Path]:
+def _safetensors_files(folder: Path) -> list[Path]:
+    """Returns the shards that the folder's index names, or its one weights file."""
     if (folder / INDEX).exists():
         try:
             names = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())

@@ -15,13 +15,17 @@ Tensor = tuple[str, np.ndarray]
 
 
 def hub_tensors(stored: Stored, block: np.ndarray, first: int = 0) -> Iterator[Tensor]:
-    """Of a whole weight, or of its layers from `first` on."""
+    """Yields the named Hugging Face tensors of a whole weight, or of its layers from `first` on."""
     names = stored.names[first : first + len(block)] if stored.names.ndim else stored.names
     for at, name in np.ndenumerate(names):
         yield name, (block[at].T if stored.transposed else block[at]).copy()
 
 
 def write_shards(folder: Path, tensors: Iterable[Tensor], shard_bytes: float) -> None:
+    """Writes tensors as safetensors files of about `shard_bytes`, with an index if several.
+
+    A file's name holds the count of files, so each is a draft until the last is written.
+    """
     drafts, total = [], 0
     for number, shard in enumerate(_shards(tensors, shard_bytes)):
         safetensors.numpy.save_file(shard, folder / f"{number}.draft", metadata={"format": "pt"})
@@ -31,25 +35,28 @@ def write_shards(folder: Path, tensors: Iterable[Tensor], shard_bytes: float) ->
     if len(drafts) == 1:
         drafts[0][0].rename(folder / "model.safetensors")
         return
-    places: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     for number, (draft, names) in enumerate(drafts, 1):
         file = draft.rename(folder / f"model-{number:05d}-of-{len(drafts):05d}.safetensors")
-        places |= dict.fromkeys(names, file.name)
-    index = {"metadata": {"total_size": total}, "weight_map": places}
+        weight_map |= dict.fromkeys(names, file.name)
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
     (folder / INDEX).write_text(json.dumps(index, indent=2))
 
 
 def copy_settings(source: Path, files: Iterable[Path], folder: Path, dtype: str) -> None:
-    """The config, tokenizer, template and generation files. Only the config's dtype changes."""
+    """Copies the config, tokenizer, template and generation files, setting the config's dtype."""
     for path in files:
         if path.name != INDEX:
             shutil.copyfile(path, folder / path.name)
     config = json.loads((source / "config.json").read_bytes())
-    config |= dict.fromkeys({"dtype", "torch_dtype"} & config.keys() or {"dtype"}, dtype)
+    dtype_keys = [key for key in ("dtype", "torch_dtype") if key in config]
+    for key in dtype_keys or ["dtype"]:
+        config[key] = dtype
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
 def _shards(tensors: Iterable[Tensor], shard_bytes: float) -> Iterator[dict[str, np.ndarray]]:
+    """Yields the tensors in runs of at most `shard_bytes`. A larger tensor is a run of its own."""
     shard: dict[str, np.ndarray] = {}
     size = 0
     for name, tensor in tensors:
