@@ -144,7 +144,7 @@ class _PromptGroups:
         return self._prompt_lengths[group] + max(self._lengths[at] for at in self._groups[group])
 
     def _savings(self, group: int, placed: np.ndarray, rows: int) -> np.ndarray:
-        """Returns the size that each row saves a group, by already holding a prefix of its prompt."""
+        """Returns the size that each row saves a group, by holding a prefix of its prompt."""
         # The prompts are sorted, so two of them share the least that any neighbours between do.
         before = np.minimum.accumulate(self._shared_by_prompts[:group][::-1])[::-1]
         shared = np.concatenate(
@@ -156,7 +156,7 @@ class _PromptGroups:
         return savings
 
     def _size_of(self, ranks: list[int]) -> tuple[int, int]:
-        """Returns the tokens and targets that these samples of one group, in order, take in a row."""
+        """Returns the tokens and targets that these sorted samples of one group take in a row."""
         shared = sum(min(self._shared_by_samples[a:b]) for a, b in itertools.pairwise(ranks))
         tokens = sum(self._lengths[at] for at in ranks) - shared
         return tokens, sum(self._target_counts[at] for at in ranks)

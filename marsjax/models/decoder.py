@@ -345,7 +345,7 @@ def abstract_weights(
 
 
 def for_inference(weights: Weights, dtype: DTypeLike) -> Weights:
-    """Returns the weights cast to `dtype`, except the norms' scales, since norms work in float32."""
+    """Returns the weights cast to `dtype`, except the scales of norms, which work in float32."""
     return {name: w if name.endswith(".scale") else w.astype(dtype) for name, w in weights.items()}
 
 
