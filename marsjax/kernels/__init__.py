@@ -1,1 +1,1 @@
-"""The fused loss and attention: a signature each, and a file for each back end."""
+"""The fused loss, attention, experts and matmuls: their back ends, references and checks."""

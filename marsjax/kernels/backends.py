@@ -48,7 +48,8 @@ def choose_hopper(
     recent = jax.__version_info__ >= _OLDEST_JAX_FOR_HOPPER
     needs[f"JAX 0.11.2 or later (and so Python 3.12), not {jax.__version__}"] = recent
     needs["--dtype=bfloat16"] = jnp.dtype(dtype) == jnp.bfloat16
-    unmet = [need for need, holds in (needs | shapes).items() if not holds]
+    needs |= shapes
+    unmet = [need for need, holds in needs.items() if not holds]
     if backend == "auto":
         return None if unmet else "hopper"
     require(not unmet, f"--{flag}={backend} needs {'; and '.join(unmet)}")

@@ -112,6 +112,7 @@ def experts_case(
 
 
 def one_device() -> Mesh:
+    """Returns a mesh of this host's first device."""
     return meshes.make_mesh({}, jax.local_devices()[:1])
 
 
@@ -138,6 +139,10 @@ def _paged_case(
     dtype: DTypeLike,
     cache_dtype: DTypeLike,
 ) -> Case:
+    """Returns sequences with these counts of `queries` and context `lengths`, on shuffled pages.
+
+    Each group of neighbours shares the first third of its page table, as replies to a prompt do.
+    """
     sequences, width = len(lengths), -(-lengths.max() // shape.page_size)
     table = np.random.default_rng(0).permutation(sequences * width).reshape(sequences, width)
     leaders = np.arange(sequences) // _GROUP_SIZE * _GROUP_SIZE

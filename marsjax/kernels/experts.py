@@ -1,4 +1,4 @@
-"""A dropless mixture of experts: tokens sorted by expert, and grouped matrix products.
+"""A dropless mixture of experts: tokens sorted by expert, and grouped matmuls.
 
 Along the expert axis, devices gather each other's tokens, apply their own experts, and scatter
 the sums back. No weight moves.
@@ -21,7 +21,7 @@ from marsjax.kernels.matmul import REMAT_NAME, precision_of
 
 BACKENDS = ("auto", *HOPPER, "xla")
 _CHUNK_TOKENS = 16_384
-"""Gathered tokens at a time: enough to pay for reading the weights, and no more."""
+"""How many gathered tokens run at a time: enough to pay for reading the weights, and no more."""
 
 _ROWS, _INWARD, _OUTWARD = P(meshes.BATCH), P("expert", None, "tensor"), P("expert", "tensor")
 
@@ -29,13 +29,14 @@ _ROWS, _INWARD, _OUTWARD = P(meshes.BATCH), P("expert", None, "tensor"), P("expe
 def choose_experts_backend(
     backend: str, mesh: Mesh, hidden_size: int, mlp_size: int, dtype: DTypeLike
 ) -> str:
-    """Returns the back end of the grouped product. `mlp_size` is one device's part of an expert."""
+    """Returns the back end of the grouped matmul. `mlp_size` is one device's part of an expert."""
     need = f"experts whose sides are multiples of 64, not {hidden_size} x {mlp_size}"
     shapes = {need: hidden_size % 64 == 0 and mlp_size % 64 == 0}
     return choose_hopper(backend, mesh, dtype, "experts_backend", shapes) or "xla"
 
 
 def gated(gate: Float[Array, "... mlp"], up: Float[Array, "... mlp"]) -> Float[Array, "... mlp"]:
+    """Returns the SwiGLU activation, `silu(gate) * up`."""
     return jax.nn.silu(gate) * up
 
 
@@ -51,7 +52,7 @@ def mix_experts(
     backend: str = "xla",
     chunk_tokens: int = _CHUNK_TOKENS,
 ) -> Float[Array, "rows length hidden"]:
-    """Each token's sum, by `gates`, of its `chosen` experts' MLPs."""
+    """Returns, for each token, the sum of its `chosen` experts' MLPs weighted by `gates`."""
     chunk = max(1, chunk_tokens // mesh.shape["expert"])
 
     @jax.shard_map(
@@ -61,32 +62,38 @@ def mix_experts(
         check_vma=False,
     )
     def on_device(columns: tuple[Array, ...], weights: tuple[Array, ...]) -> Array:
-        flat = [column.reshape(-1, column.shape[-1]) for column in columns]
-        apply, tokens = functools.partial(_own_experts, backend, weights), len(flat[0])
+        per_token = [column.reshape(-1, column.shape[-1]) for column in columns]
+        apply, tokens = functools.partial(_apply_local_experts, backend, weights), len(per_token[0])
         if tokens <= chunk:
-            return apply(flat).reshape(1, *columns[0].shape)
+            return apply(per_token).reshape(1, *columns[0].shape)
         padding = (0, -tokens % chunk), (0, 0)
-        chunks = [jnp.pad(c, padding).reshape(-1, chunk, c.shape[-1]) for c in flat]
+        chunks = [jnp.pad(c, padding).reshape(-1, chunk, c.shape[-1]) for c in per_token]
         out = jax.lax.map(jax.checkpoint(apply, prevent_cse=False), chunks)
         return out.reshape(-1, out.shape[-1])[:tokens].reshape(1, *columns[0].shape)
 
     return on_device((x, chosen, gates), (gate, up, down)).sum(0, dtype=x.dtype)
 
 
-def _own_experts(backend: str, weights: tuple[Array, ...], columns: list[Array]) -> Array:
-    (gate, up, down), count = weights, len(weights[0])
+def _apply_local_experts(backend: str, weights: tuple[Array, ...], columns: list[Array]) -> Array:
+    """Returns the mixture's output for one device's tokens, inside `shard_map`.
+
+    It applies this device's experts to the tokens of the whole expert axis, and then
+    reduce-scatters the results. `columns` are the tokens' inputs, chosen experts and gates.
+    """
+    gate, up, down = weights
+    count = len(gate)
     x, chosen, gates = jax.lax.all_gather(columns, "expert", tiled=True)
     local = chosen.reshape(-1) - jax.lax.axis_index("expert") * count
     local = jnp.where((local >= 0) & (local < count), local, count)  # the others' sort last
     order = jnp.argsort(local)
     inverse = jnp.argsort(order)
     sizes = (local == jnp.arange(count)[:, None]).sum(1, dtype=jnp.int32)
-    # A grouped product leaves the rows after its last group undefined, in its gradient too.
-    ours = (jnp.arange(len(order)) < sizes.sum())[:, None]
+    # A grouped matmul leaves the rows after its last group undefined, in its gradient too.
+    is_local = (jnp.arange(len(order)) < sizes.sum())[:, None]
 
     def grouped(rows: Array, matrices: Array) -> Array:
-        out = _grouped_product(backend, jnp.where(ours, rows, 0), matrices, sizes)
-        return checkpoint_name(jnp.where(ours, out, 0), REMAT_NAME)
+        out = _grouped_matmul(backend, jnp.where(is_local, rows, 0), matrices, sizes)
+        return checkpoint_name(jnp.where(is_local, out, 0), REMAT_NAME)
 
     rows = _permute(jnp.repeat(x, chosen.shape[1], 0), order, inverse)
     rows = grouped(gated(grouped(rows, gate), grouped(rows, up)), down)
@@ -95,7 +102,8 @@ def _own_experts(backend: str, weights: tuple[Array, ...], columns: list[Array])
     return jax.lax.psum_scatter(mixed, "expert", tiled=True)
 
 
-def _grouped_product(backend: str, rows: Array, matrices: Array, sizes: Array) -> Array:
+def _grouped_matmul(backend: str, rows: Array, matrices: Array, sizes: Array) -> Array:
+    """Returns each run of rows, of these `sizes`, times its own matrix."""
     if backend == "xla":
         return jax.lax.ragged_dot(rows, matrices, sizes, precision_of(rows.dtype))
     from marsjax.kernels import experts_hopper  # only the runs that use Mosaic GPU import it
@@ -105,8 +113,15 @@ def _grouped_product(backend: str, rows: Array, matrices: Array, sizes: Array) -
 
 @jax.custom_vjp
 def _permute(rows: Array, order: Array, inverse: Array) -> Array:
-    """Its gradient is a gather too, where JAX's own would be a far slower scatter."""
+    """Returns `rows[order]`, given the `inverse` permutation too.
+
+    Its gradient is then a gather as well, where JAX's own would be a far slower scatter.
+    """
     return rows.at[order].get(mode="promise_in_bounds")
+
+
+def _permute_forward(rows: Array, order: Array, inverse: Array) -> tuple[Array, Any]:
+    return _permute(rows, order, inverse), (order, inverse)
 
 
 def _permute_backward(saved: Any, cotangent: Array) -> Any:
@@ -114,4 +129,4 @@ def _permute_backward(saved: Any, cotangent: Array) -> Any:
     return _permute(cotangent, inverse, order), None, None
 
 
-_permute.defvjp(lambda rows, *both: (_permute(rows, *both), both), _permute_backward)
+_permute.defvjp(_permute_forward, _permute_backward)

@@ -1,4 +1,4 @@
-"""The experts' grouped matrix product on Hopper, and its two gradients.
+"""The experts' grouped matmul on Hopper, and its two gradients.
 
 Rows are sorted by group, and a group starts at any row. So a block of rows may hold several
 groups, and each of them visits it.
@@ -31,10 +31,10 @@ def grouped_product(
 
     `inputs` and `outputs` are multiples of 64.
     """
-    return _product(rows, matrices, sizes, interpret, transposed=False)
+    return _matmul(rows, matrices, sizes, interpret, transposed=False)
 
 
-def product_tile(rows: int, groups: int, outputs: int) -> tuple[int, int]:
+def matmul_tile(rows: int, groups: int, outputs: int) -> tuple[int, int]:
     """Returns the rows and outputs that one block of threads computes."""
     # In decoding an expert has a few rows, and the time goes on reading its matrix.
     return 2 * ROWS if rows >= 2 * ROWS * groups else ROWS, math.gcd(outputs, 128)
@@ -51,22 +51,21 @@ def _forward(rows: Array, matrices: Array, sizes: Array, interpret: bool) -> tup
 
 def _backward(interpret: bool, saved: Any, d_out: Array) -> tuple[Array, Array, None]:
     rows, matrices, sizes = saved
-    d_rows = _product(d_out, matrices, sizes, interpret, transposed=True)
+    d_rows = _matmul(d_out, matrices, sizes, interpret, transposed=True)
     return d_rows, _matrices_gradient(rows, d_out, sizes, interpret), None
 
 
 grouped_product.defvjp(_forward, _backward)
 
 
-def _product(
-    rows: Array, matrices: Array, sizes: Array, interpret: bool, transposed: bool
-) -> Array:
+def _matmul(rows: Array, matrices: Array, sizes: Array, interpret: bool, transposed: bool) -> Array:
+    """Launches the grouped matmul. With `transposed`, it multiplies by each matrix's transpose."""
     outputs = matrices.shape[1 if transposed else 2]
-    block, width = product_tile(len(rows), len(sizes), outputs)
+    block, width = matmul_tile(len(rows), len(sizes), outputs)
     warpgroups = block // ROWS
     padded, visits = _padded(rows, block), _visits(sizes, len(rows), block)
     (out,) = hopper.launch(
-        functools.partial(_product_kernel, transposed),
+        functools.partial(_matmul_kernel, transposed),
         "grouped_product",
         {"visit": len(visits.group), "outputs": outputs // width},
         warpgroups,
@@ -91,6 +90,7 @@ class _Visits(NamedTuple):
 
 
 def _visits(sizes: Array, rows: int, block: int) -> _Visits:
+    """Returns the overlaps of groups of these `sizes` with blocks of `block` rows."""
     ends = jnp.cumsum(sizes)
     starts = ends - sizes
     counts = jnp.where(sizes > 0, (ends - 1) // block - starts // block + 1, 0)
@@ -102,7 +102,8 @@ def _visits(sizes: Array, rows: int, block: int) -> _Visits:
     return _Visits(group, start, end)
 
 
-def _product_kernel(transposed: bool, *refs: Ref) -> None:
+def _matmul_kernel(transposed: bool, *refs: Ref) -> None:
+    """Computes one visit's rows, for one tile of outputs."""
     visits, rows, matrices, out, row_tiles, matrix_tiles, results, ring = refs
     group, start, end = (column[lax.axis_index("visit")] for column in visits)
     warpgroup, block, width = lax.axis_index("warpgroup"), row_tiles.shape[1], results.shape[2]
@@ -154,6 +155,7 @@ def _product_kernel(transposed: bool, *refs: Ref) -> None:
 
 
 def _matrices_gradient(rows: Array, d_out: Array, sizes: Array, interpret: bool) -> Array:
+    """Returns each matrix's gradient: `rows.T @ d_out`, over its own group's rows."""
     inputs, outputs = rows.shape[1], d_out.shape[1]
     height, width = gradient_tile(inputs, outputs)
     warpgroups = height // ROWS
@@ -176,6 +178,7 @@ def _matrices_gradient(rows: Array, d_out: Array, sizes: Array, interpret: bool)
 
 
 def _gradient_kernel(*refs: Ref) -> None:
+    """Computes one tile of one matrix's gradient, streaming its group's rows."""
     starts, ends, rows, d_out, gradient, row_tiles, d_out_tiles, results, ring = refs
     group, warpgroup = lax.axis_index("group"), lax.axis_index("warpgroup")
     warpgroups, _, width = results.shape
@@ -215,4 +218,5 @@ def _gradient_kernel(*refs: Ref) -> None:
 
 
 def _padded(rows: Array, multiple: int) -> Array:
+    """Returns `rows` with rows of zeros added, up to a multiple of `multiple`."""
     return jnp.pad(rows, ((0, -len(rows) % multiple), (0, 0)))

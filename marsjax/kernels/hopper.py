@@ -20,9 +20,9 @@ from jaxtyping import Array, Bool, Float
 plgpu: Any = mosaic_gpu  # its signatures differ in the oldest JAX, which never runs these kernels
 
 ROWS = 64
-"""The rows of one tensor-core product."""
+"""The rows of one tensor-core matmul."""
 MASKED = -1e30
-"""A hidden score. It is finite, so that a row that sees nothing gives no NaN."""
+"""The score of a masked key. It is finite, so that a row that sees nothing gives no NaN."""
 
 Ref = Any
 """A Pallas reference to global or shared memory."""
@@ -95,7 +95,7 @@ def stream(
     """
     count, fetches = ring.filled.shape[0], lax.axis_index("warpgroup") == 0
     # With two warpgroups a stage is refilled a step late. Then the first need not wait for the
-    # second, and one's softmax can overlap the other's products.
+    # second, and one's softmax can overlap the other's matmuls.
     lag = lax.axis_size("warpgroup") - 1
 
     @pl.when(fetches)
@@ -126,7 +126,7 @@ def stream(
     return lax.fori_loop(0, steps, one_step, state)
 
 
-def row_products(*pairs: tuple[Ref, Ref]) -> list[Float[Array, "ROWS columns"]]:
+def transposed_matmuls(*pairs: tuple[Ref, Ref]) -> list[Float[Array, "ROWS columns"]]:
     """Returns `left @ right.T` for each pair of tiles in shared memory, all started at once."""
 
     def run(*accumulators: Ref) -> list[Array]:
@@ -138,7 +138,7 @@ def row_products(*pairs: tuple[Ref, Ref]) -> list[Float[Array, "ROWS columns"]]:
     return pl.run_scoped(run, *shapes)
 
 
-def add_product(
+def add_matmul(
     total: Float[Array, "ROWS columns"],
     left: Float[Array, "ROWS inner"],
     right: Ref,
@@ -154,7 +154,7 @@ def add_product(
 
 
 def zeros(columns: int) -> Float[Array, "ROWS columns"]:
-    """Returns a tile of zeros in the layout of a product's result."""
+    """Returns a tile of zeros in the layout of a matmul's result."""
     return plgpu.layout_cast(jnp.zeros((ROWS, columns), jnp.float32), plgpu.Layout.WGMMA)
 
 
@@ -164,7 +164,7 @@ def indices(columns: int, axis: int) -> Array:
 
 
 def load_tile(source: Ref) -> Array:
-    """Returns a tile from shared memory, in the layout of a product's result."""
+    """Returns a tile from shared memory, in the layout of a matmul's result."""
     return plgpu.load(source, layout=plgpu.Layout.WGMMA)
 
 
@@ -198,7 +198,7 @@ def store(*tiles: tuple[Array, Ref, Ref]) -> None:
 
 
 def score_scale(head_dim: int) -> float:
-    """Returns the factor from a query's product with a key to its score in base 2."""
+    """Returns the factor from a query's dot product with a key to its score in base 2."""
     return head_dim**-0.5 * math.log2(math.e)
 
 
@@ -210,7 +210,7 @@ def masked(
 
 
 class Softmax(NamedTuple):
-    """A streamed softmax over scores in base 2, and the values that it has weighed so far."""
+    """An online softmax over scores in base 2, and the values that it has weighed so far."""
 
     maximum: Float[Array, "ROWS"]
     sum_of_exponentials: Float[Array, "ROWS"]
@@ -218,6 +218,7 @@ class Softmax(NamedTuple):
 
     @classmethod
     def empty(cls, head_dim: int) -> "Softmax":
+        """Returns the state before any key."""
         nothing = plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
         return cls(nothing + MASKED, nothing, zeros(head_dim))
 
@@ -228,12 +229,13 @@ class Softmax(NamedTuple):
         weights = jnp.exp2(scores - across(maximum, keys))
         decay = jnp.exp2(self.maximum - maximum)
         total = self.sum_of_exponentials * decay + weights.sum(1)
-        weighted = add_product(self.weighted * across(decay, head_dim), weights, values, interpret)
+        weighted = add_matmul(self.weighted * across(decay, head_dim), weights, values, interpret)
         return Softmax(maximum, total, weighted)
 
     def output(self) -> Float[Array, "ROWS head_dim"]:
+        """Returns the attention's output over the keys so far."""
         return self.weighted * across(1 / self.sum_of_exponentials, self.weighted.shape[1])
 
     def log_sum_exp(self) -> Float[Array, "ROWS"]:
-        """Returns it in base 2."""
+        """Returns each row's log-sum-exp of the scores so far, in base 2."""
         return self.maximum + jnp.log2(self.sum_of_exponentials)

@@ -19,7 +19,7 @@ from marsjax import mesh as meshes
 from marsjax.kernels import logprobs_tpu, logprobs_xla
 from marsjax.kernels.backends import choose_backend
 from marsjax.kernels.logprobs_reference import reference_logprobs
-from marsjax.kernels.logprobs_tile import Running, Shard, Tiles, Upstream
+from marsjax.kernels.logprobs_tile import OnlineSoftmax, Shard, Tiles, Upstream
 
 BACKENDS = ("auto", "pallas", "interpret", "xla", "reference")
 _ROWS, _VOCAB = P(meshes.BATCH), P("tensor")
@@ -28,7 +28,7 @@ _INPUTS = (_ROWS, _VOCAB, _ROWS, _ROWS, _ROWS)
 
 @dataclasses.dataclass(frozen=True)
 class LossKernel:
-    """A back end, with all that it must know before tracing."""
+    """A back end of the fused loss, with all that it must know before tracing."""
 
     backend: str
     mesh: Mesh
@@ -37,6 +37,7 @@ class LossKernel:
 
 
 def choose_kernel(backend: str, mesh: Mesh, hidden_size: int, dtype: DTypeLike) -> LossKernel:
+    """Returns the fused loss's back end and tile sizes for the mesh's devices."""
     backend, platform = choose_backend(backend, mesh, "loss_backend"), meshes.platform(mesh)
     chip = logprobs_tpu.describe_chip(mesh.devices.flat[0])
     if backend in ("pallas", "interpret"):
@@ -55,10 +56,11 @@ def token_logprobs(
     vocab_size: int,
     kernel: LossKernel,
 ) -> tuple[Float[Array, "rows targets"], Float[Array, "rows targets"]]:
-    """The log-prob of `tokens`, and the entropy, of softmax(hidden @ unembedding.T / temperature).
+    """Returns the log-prob of each of `tokens`, and the entropy of its distribution.
 
-    Both are float32, and 0 where `active` is false, whatever the inputs hold there. Only the
-    first `vocab_size` rows of `unembedding` take part.
+    The distribution is softmax(hidden @ unembedding.T / temperature). Both results are float32, and
+    0 where `active` is false, whatever the inputs hold there. Only the first `vocab_size` rows of
+    `unembedding` take part.
     """
     if kernel.backend == "reference":
         return reference_logprobs(hidden, unembedding, tokens, temperature, active, vocab_size)
@@ -75,30 +77,38 @@ def _fused(
     temperature: Array,
     active: Array,
 ) -> tuple[Array, Array]:
+    """Returns what `token_logprobs` does, by tiles and with a gradient of its own."""
     return _forward(vocab_size, kernel, hidden, unembedding, tokens, temperature, active)[0]
 
 
 def _forward(vocab_size: int, kernel: LossKernel, *inputs: Array) -> tuple[Any, Any]:
+    """Returns the log-probs and entropies, and what the backward pass needs.
+
+    Each device takes the softmax of its part of the vocabulary, and the tensor axis joins them.
+    """
+
     @jax.shard_map(mesh=kernel.mesh, in_specs=_INPUTS, out_specs=_ROWS, check_vma=False)
     def on_device(*inputs: Array) -> tuple[Array, ...]:
-        order = _Order(inputs[-1], kernel.tiles.tokens)
-        shard = _shard(order, vocab_size, *inputs[:-1])
+        order = _ActiveFirst(inputs[-1], kernel.tiles.tokens)
+        shard = _local_shard(order, vocab_size, *inputs[:-1])
         if kernel.backend == "xla":
-            running = logprobs_xla.forward(shard, kernel.tiles)
+            softmax = logprobs_xla.forward(shard, kernel.tiles)
         else:
-            running = logprobs_tpu.forward(shard, *_pallas_options(kernel))
-        peak, *sums = running.rebased(jax.lax.pmax(running.peak, "tensor"))
-        whole = Running(peak, *jax.lax.psum(sums, "tensor"))
-        log_mass = jnp.log(whole.mass)
-        logp, entropy = whole.target - peak - log_mass, log_mass - whole.moment / whole.mass
-        return tuple(order.restore(row[0]) for row in (logp, entropy, peak + log_mass))
+            softmax = logprobs_tpu.forward(shard, *_pallas_options(kernel))
+        max_logit, *sums = softmax.rebased(jax.lax.pmax(softmax.max_logit, "tensor"))
+        whole = OnlineSoftmax(max_logit, *jax.lax.psum(sums, "tensor"))
+        log_sum = jnp.log(whole.sum_exp)
+        logp = whole.label_logit - max_logit - log_sum
+        entropy = log_sum - whole.weighted_sum / whole.sum_exp
+        return tuple(order.restore(row[0]) for row in (logp, entropy, max_logit + log_sum))
 
-    logp, entropy, log_mass = on_device(*inputs)
-    return (logp, entropy), (inputs, log_mass, entropy)
+    logp, entropy, log_sum_exp = on_device(*inputs)
+    return (logp, entropy), (inputs, log_sum_exp, entropy)
 
 
 def _backward(vocab_size: int, kernel: LossKernel, saved: Any, cotangents: Any) -> Any:
-    inputs, log_mass, entropy = saved
+    """Returns the gradients of the hidden states and the unembedding, forming the logits again."""
+    inputs, log_sum_exp, entropy = saved
 
     @jax.shard_map(
         mesh=kernel.mesh, in_specs=(_INPUTS, _ROWS), out_specs=(_ROWS, _VOCAB), check_vma=False
@@ -106,8 +116,8 @@ def _backward(vocab_size: int, kernel: LossKernel, saved: Any, cotangents: Any) 
     def on_device(inputs: tuple[Array, ...], columns: Upstream) -> tuple[Array, Array]:
         # A clipped or mastered token has no cotangent, and costs nothing here.
         active = inputs[-1] & ((columns.d_logp != 0) | (columns.d_entropy != 0))
-        order = _Order(active, kernel.tiles.tokens)
-        shard = _shard(order, vocab_size, *inputs[:-1])
+        order = _ActiveFirst(active, kernel.tiles.tokens)
+        shard = _local_shard(order, vocab_size, *inputs[:-1])
         upstream = Upstream(*(order.compact(column)[None] for column in columns))
         if kernel.backend == "xla":
             d_hidden, d_unembedding = logprobs_xla.backward(shard, upstream, kernel.tiles)
@@ -120,52 +130,57 @@ def _backward(vocab_size: int, kernel: LossKernel, saved: Any, cotangents: Any) 
             d_unembedding = jax.lax.psum(d_unembedding, meshes.BATCH)
         return order.restore(d_hidden), d_unembedding
 
-    return *on_device(inputs, Upstream(log_mass, entropy, *cotangents)), None, None, None
+    d_hidden, d_unembedding = on_device(inputs, Upstream(log_sum_exp, entropy, *cotangents))
+    return d_hidden, d_unembedding, None, None, None
 
 
 _fused.defvjp(_forward, _backward)
 
 
 def _pallas_options(kernel: LossKernel) -> tuple[Tiles, logprobs_tpu.Chip, bool]:
+    """Returns the TPU kernels' last arguments: the tiles, the chip and whether to interpret."""
     return kernel.tiles, kernel.chip, kernel.backend == "interpret"
 
 
-class _Order:
+class _ActiveFirst:
     """Moves the active tokens to the front of a whole number of blocks, and back."""
 
     def __init__(self, active: Array, block: int) -> None:
-        size, flat = active.size, active.reshape(-1)
+        size, is_active = active.size, active.reshape(-1)
         padded = -(-size // block) * block
-        self.blocks = -(-flat.sum() // block)
+        self.blocks = -(-is_active.sum() // block)
         # Both maps send an inactive token out of bounds, where a read gives zero.
-        place = jnp.where(flat, jnp.cumsum(flat) - 1, padded)
-        self._source = jnp.full(padded, size).at[place].set(jnp.arange(size), mode="drop")
-        self._place = place.reshape(active.shape)
+        destination = jnp.where(is_active, jnp.cumsum(is_active) - 1, padded)
+        self._source = jnp.full(padded, size).at[destination].set(jnp.arange(size), mode="drop")
+        self._destination = destination.reshape(active.shape)
 
     def compact(self, values: Array) -> Array:
-        flat = values.reshape(-1, *values.shape[2:])
-        return flat.at[self._source].get(mode="fill", fill_value=0)
+        """Returns the active entries of [rows, targets, ...] on one axis, followed by zeros."""
+        per_token = values.reshape(-1, *values.shape[2:])
+        return per_token.at[self._source].get(mode="fill", fill_value=0)
 
     def restore(self, values: Array) -> Array:
-        return values.at[self._place].get(mode="fill", fill_value=0)
+        """Undoes `compact`, with 0 for the inactive tokens."""
+        return values.at[self._destination].get(mode="fill", fill_value=0)
 
 
-def _shard(
-    order: _Order,
+def _local_shard(
+    order: _ActiveFirst,
     vocab_size: int,
     hidden: Array,
     unembedding: Array,
     tokens: Array,
     temperature: Array,
 ) -> Shard:
+    """Returns this device's inputs: the active tokens, and labels within its own vocabulary."""
     first_id = jax.lax.axis_index("tensor") * len(unembedding)
     local_size = jnp.clip(vocab_size - first_id, 0, len(unembedding))
-    targets = order.compact(tokens) - first_id
+    labels = order.compact(tokens) - first_id
     return Shard(
         unembedding=unembedding,
         vocab_size=local_size,
         hidden=order.compact(hidden),
-        targets=jnp.where((targets >= 0) & (targets < local_size), targets, -1)[None],
+        labels=jnp.where((labels >= 0) & (labels < local_size), labels, -1)[None],
         inverse_temperature=order.compact(1 / temperature.astype(jnp.float32))[None],
         blocks=order.blocks,
     )

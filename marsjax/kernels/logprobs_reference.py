@@ -15,6 +15,7 @@ def reference_logprobs(
     active: Bool[Array, "rows targets"],
     vocab_size: int,
 ) -> tuple[Float[Array, "rows targets"], Float[Array, "rows targets"]]:
+    """Returns what `logprobs.token_logprobs` does, from all of the logits at once."""
     hidden = jnp.where(active[..., None], hidden, 0)
     logits = matmul("rsd,vd->rsv", hidden, unembedding[:vocab_size])
     every_logp = jax.nn.log_softmax(logits / jnp.where(active, temperature, 1)[..., None])

@@ -16,84 +16,95 @@ _EXCLUDED = -1e30  # finite, so that 0 * _EXCLUDED is 0
 
 
 class Tiles(NamedTuple):
+    """The size of a tile of logits."""
+
     tokens: int
     vocab: int
 
 
-class Running(NamedTuple):
-    """A streamed softmax over logits z, with e = exp(z - peak)."""
+class OnlineSoftmax(NamedTuple):
+    """The running sums of a softmax over logits z, with e = exp(z - max_logit)."""
 
-    peak: Float[Array, "1 tokens"]
-    mass: Float[Array, "1 tokens"]
+    max_logit: Float[Array, "1 tokens"]
+    sum_exp: Float[Array, "1 tokens"]
     """The sum of e."""
-    moment: Float[Array, "1 tokens"]
-    """The sum of e * (z - peak)."""
-    target: Float[Array, "1 tokens"]
-    """The target token's z, once its tile has passed."""
+    weighted_sum: Float[Array, "1 tokens"]
+    """The sum of e * (z - max_logit), which gives the entropy."""
+    label_logit: Float[Array, "1 tokens"]
+    """The label's z, once its tile has passed."""
 
     @classmethod
-    def empty(cls, tokens: int) -> "Running":
+    def empty(cls, tokens: int) -> "OnlineSoftmax":
+        """Returns the sums before any tile."""
         zeros = jnp.zeros((1, tokens), jnp.float32)
         return cls(zeros + _EXCLUDED, zeros, zeros, zeros)
 
-    def rebased(self, peak: Float[Array, "1 tokens"]) -> "Running":
-        """The same sums, taken from a higher peak."""
-        shift = self.peak - peak
+    def rebased(self, max_logit: Float[Array, "1 tokens"]) -> "OnlineSoftmax":
+        """Returns the same sums, taken relative to a higher `max_logit`."""
+        shift = self.max_logit - max_logit
         scale = jnp.exp(shift)
-        moment = scale * (self.moment + shift * self.mass)
-        return Running(peak, scale * self.mass, moment, self.target)
+        weighted_sum = scale * (self.weighted_sum + shift * self.sum_exp)
+        return OnlineSoftmax(max_logit, scale * self.sum_exp, weighted_sum, self.label_logit)
 
 
 class Upstream(NamedTuple):
     """The forward pass's results, and their cotangents."""
 
-    log_mass: Float[Array, "1 tokens"]
+    log_sum_exp: Float[Array, "1 tokens"]
     entropy: Float[Array, "1 tokens"]
     d_logp: Float[Array, "1 tokens"]
     d_entropy: Float[Array, "1 tokens"]
 
 
 class Tile(NamedTuple):
+    """The inputs of one tile of logits: some rows of the unembedding, and a block of tokens."""
+
     unembedding: Float[Array, "vocab hidden"]
     ids: Int[Array, "vocab 1"]
     included: Bool[Array, "vocab 1"]
+    """Whether each row counts: it is a real token's, and no other tile's."""
     hidden: Float[Array, "tokens hidden"]
-    targets: Int[Array, "1 tokens"]
+    labels: Int[Array, "1 tokens"]
     inverse_temperature: Float[Array, "1 tokens"]
 
-    def fold(self, running: Running) -> Running:
+    def fold(self, softmax: OnlineSoftmax) -> OnlineSoftmax:
+        """Returns the softmax's sums with this tile's logits added."""
         logits = self._logits()
-        old = running.rebased(jnp.maximum(running.peak, jnp.max(logits, 0, keepdims=True)))
-        shifted = logits - old.peak
+        old = softmax.rebased(jnp.maximum(softmax.max_logit, jnp.max(logits, 0, keepdims=True)))
+        shifted = logits - old.max_logit
         e = jnp.where(self.included, jnp.exp(shifted), 0.0)
-        return Running(
-            old.peak,
-            old.mass + jnp.sum(e, 0, keepdims=True),
-            old.moment + jnp.sum(e * shifted, 0, keepdims=True),
-            old.target
-            + jnp.sum(jnp.where(self.ids == self.targets, logits, 0.0), 0, keepdims=True),
+        return OnlineSoftmax(
+            old.max_logit,
+            old.sum_exp + jnp.sum(e, 0, keepdims=True),
+            old.weighted_sum + jnp.sum(e * shifted, 0, keepdims=True),
+            old.label_logit
+            + jnp.sum(jnp.where(self.ids == self.labels, logits, 0.0), 0, keepdims=True),
         )
 
     def d_logits(self, upstream: Upstream) -> Float[Array, "vocab tokens"]:
-        """The cotangent of the logits before temperature, in the operands' dtype."""
-        logp = self._logits() - upstream.log_mass
+        """Returns the cotangent of the logits before temperature, in the operands' dtype."""
+        logp = self._logits() - upstream.log_sum_exp
         through_softmax = upstream.d_logp + upstream.d_entropy * (logp + upstream.entropy)
-        direct = jnp.where(self.ids == self.targets, upstream.d_logp, 0.0)
+        direct = jnp.where(self.ids == self.labels, upstream.d_logp, 0.0)
         result = (direct - jnp.exp(logp) * through_softmax) * self.inverse_temperature
         return jnp.where(self.included, result, 0.0).astype(self.hidden.dtype)
 
     def d_hidden(self, d_logits: Float[Array, "vocab tokens"]) -> Float[Array, "tokens hidden"]:
+        """Returns this tile's term of the hidden states' gradient."""
         return _dot(d_logits, self.unembedding, 0, 0)
 
     def d_unembedding(self, d_logits: Float[Array, "vocab tokens"]) -> Float[Array, "vocab hidden"]:
+        """Returns this tile's term of the unembedding's gradient."""
         return _dot(d_logits, self.hidden, 1, 0)
 
     def _logits(self) -> Array:
+        """Returns the logits after temperature, and `_EXCLUDED` in rows that do not count."""
         logits = _dot(self.unembedding, self.hidden, 1, 1) * self.inverse_temperature
         return jnp.where(self.included, logits, _EXCLUDED)
 
 
 def _dot(left: Array, right: Array, left_axis: int, right_axis: int) -> Array:
+    """Returns the float32 matmul that contracts these two axes."""
     return jax.lax.dot_general(
         left,
         right,
@@ -110,8 +121,8 @@ class Shard(NamedTuple):
     vocab_size: Int[Array, ""]
     """How many leading rows of `unembedding` are real tokens."""
     hidden: Float[Array, "tokens hidden"]
-    targets: Int[Array, "1 tokens"]
-    """Rows of this shard's `unembedding`; -1 where the target is another shard's."""
+    labels: Int[Array, "1 tokens"]
+    """Each label's row in this shard's `unembedding`; -1 where it is another shard's."""
     inverse_temperature: Float[Array, "1 tokens"]
     blocks: Int[Array, ""]
     """How many leading token blocks hold work. `tokens` is a whole number of blocks."""

@@ -1,6 +1,6 @@
 """The fused loss as two Pallas TPU kernels.
 
-The forward kernel does one vocabulary-sized product. The backward kernel does three: it forms a
+The forward kernel does one vocabulary-sized matmul. The backward kernel does three: it forms a
 tile of logits again and spends it on both gradients. A vocabulary tile's gradient accumulates on
 the chip in float32 and is written once; the hidden states' gradient accumulates in HBM.
 """
@@ -14,39 +14,42 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
-from marsjax.kernels.logprobs_tile import Running, Shard, Tile, Tiles, Upstream
+from marsjax.kernels.logprobs_tile import OnlineSoftmax, Shard, Tile, Tiles, Upstream
 
 _MIB = 2**20
 
 
 class Chip(NamedTuple):
+    """What the kernels need to know of a TPU chip."""
+
     vmem_bytes: int
     cores: int
     """Cores that share one kernel's grid ("megacore")."""
 
 
 def describe_chip(device: jax.Device) -> Chip:
-    """An unknown kind gets v4's memory, the smallest that is supported."""
+    """Returns a device's VMEM and cores. An unknown kind gets v4's VMEM, the least supported."""
     vmem = {"TPU v5 lite": 128, "TPU v5": 64, "TPU v5p": 64, "TPU v6 lite": 128, "TPU7x": 64}
     return Chip(vmem.get(device.device_kind, 16) * _MIB, getattr(device, "num_cores", 1))
 
 
 def choose_tiles(chip: Chip, hidden_size: int, itemsize: int) -> Tiles:
-    """The largest tiles whose backward pass fits on the chip.
+    """Returns the largest tiles whose backward pass fits on the chip.
 
     The vocabulary tile comes first: HBM traffic per FLOP falls in proportion to it.
     """
     candidates = [(512, 1024), (256, 1024), (256, 512), (256, 256), (128, 256), (128, 128)]
     for tokens, vocab in candidates:
-        per_vocab_row = 5 * itemsize + 8  # in and out twice, a masked copy, the sum, a product
-        per_token = 2 * itemsize + 8  # in twice, the sum, a product
+        per_vocab_row = 5 * itemsize + 8  # in and out twice, a masked copy, the sum, a matmul
+        per_token = 2 * itemsize + 8  # in twice, the sum, a matmul
         needed = hidden_size * (vocab * per_vocab_row + tokens * per_token) + 24 * tokens * vocab
         if needed <= 0.8 * chip.vmem_bytes:
             break
     return Tiles(tokens, vocab)
 
 
-def forward(shard: Shard, tiles: Tiles, chip: Chip, interpret: bool) -> Running:
+def forward(shard: Shard, tiles: Tiles, chip: Chip, interpret: bool) -> OnlineSoftmax:
+    """Returns each token's softmax sums over this shard's vocabulary."""
     tokens, width = shard.hidden.shape
     vocab_tiles = pl.cdiv(len(shard.unembedding), tiles.vocab)
 
@@ -75,28 +78,30 @@ def forward(shard: Shard, tiles: Tiles, chip: Chip, interpret: bool) -> Running:
         ),
         **_call_options(chip, interpret, ("parallel", "arbitrary")),
     )(*_operands(shard))
-    return Running(*rows)
+    return OnlineSoftmax(*rows)
 
 
 def _forward_kernel(sizes: Any, *refs: Any) -> None:
-    inputs, running = refs[:4], refs[4:]
+    """Adds one vocabulary tile to the softmax sums of one block of tokens."""
+    inputs, softmax = refs[:4], refs[4:]
     block, vocab_tile = pl.program_id(0), pl.program_id(1)
 
-    def store(values: Running) -> None:
-        for ref, value in zip(running, values, strict=True):
+    def store(values: OnlineSoftmax) -> None:
+        for ref, value in zip(softmax, values, strict=True):
             ref[...] = value
 
-    pl.when(vocab_tile == 0)(lambda: store(Running.empty(running[0].shape[1])))
+    pl.when(vocab_tile == 0)(lambda: store(OnlineSoftmax.empty(softmax[0].shape[1])))
 
     @pl.when(block < sizes[0])
     def _() -> None:
         tile = _load_tile(sizes, vocab_tile, *inputs)
-        store(tile.fold(Running(*(ref[...] for ref in running))))
+        store(tile.fold(OnlineSoftmax(*(ref[...] for ref in softmax))))
 
 
 def backward(
     shard: Shard, upstream: Upstream, tiles: Tiles, chip: Chip, interpret: bool
 ) -> tuple[Float[Array, "tokens hidden"], Float[Array, "vocab hidden"]]:
+    """Returns this shard's gradients of the hidden states and of the unembedding."""
     tokens, width = shard.hidden.shape
     vocab_tiles = pl.cdiv(len(shard.unembedding), tiles.vocab)
     # Each core takes a run of vocabulary tiles, and sums into its own copy of d_hidden.
@@ -137,6 +142,7 @@ def backward(
 
 
 def _backward_kernel(sizes: Any, *refs: Any, vocab_tiles: int) -> None:
+    """Adds the terms of one vocabulary tile and one block of tokens to both gradients."""
     inputs, upstream = refs[:4], refs[4:8]
     d_hidden_hbm, d_unembedding, d_hidden_sum, d_unembedding_sum, semaphore = refs[9:]
     core, block = pl.program_id(0), pl.program_id(2)
@@ -150,7 +156,7 @@ def _backward_kernel(sizes: Any, *refs: Any, vocab_tiles: int) -> None:
 
     @pl.when(exists & (block < sizes[0]))
     def _() -> None:
-        # Each copy runs behind a product.
+        # Each copy runs behind a matmul.
         home = d_hidden_hbm.at[core, pl.ds(pl.multiple_of(block * size, size), size)]
         fetch = pltpu.make_async_copy(home, d_hidden_sum, semaphore)
         put_back = pltpu.make_async_copy(d_hidden_sum, home, semaphore)
@@ -169,6 +175,7 @@ def _backward_kernel(sizes: Any, *refs: Any, vocab_tiles: int) -> None:
 
 
 def _load_tile(sizes: Any, index: Array, unembedding: Any, *per_token: Any) -> Tile:
+    """Returns vocabulary tile `index` from its references, with zeros past the last real row."""
     size = unembedding.shape[0]
     ids = index * size + jax.lax.broadcasted_iota(jnp.int32, (size, 1), 0)
     included = ids < sizes[1]
@@ -178,11 +185,13 @@ def _load_tile(sizes: Any, index: Array, unembedding: Any, *per_token: Any) -> T
 
 
 def _operands(shard: Shard) -> tuple[Array, ...]:
+    """Returns the inputs of both kernels. The first, `sizes`, is (busy blocks, vocabulary size)."""
     sizes = jnp.stack([shard.blocks, shard.vocab_size]).astype(jnp.int32)
-    return sizes, shard.unembedding, shard.hidden, shard.targets, shard.inverse_temperature
+    return sizes, shard.unembedding, shard.hidden, shard.labels, shard.inverse_temperature
 
 
 def _call_options(chip: Chip, interpret: bool, semantics: Any) -> dict[str, Any]:
+    """Returns the compiler's and the interpreter's arguments of `pallas_call`."""
     return {
         "compiler_params": pltpu.CompilerParams(
             dimension_semantics=semantics, vmem_limit_bytes=int(0.9 * chip.vmem_bytes)

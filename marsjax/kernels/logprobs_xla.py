@@ -7,30 +7,34 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from marsjax.kernels.logprobs_tile import Running, Shard, Tile, Tiles, Upstream
+from marsjax.kernels.logprobs_tile import OnlineSoftmax, Shard, Tile, Tiles, Upstream
 
 
-def forward(shard: Shard, tiles: Tiles) -> Running:
-    def vocab_step(index: Array, running: Running) -> Running:
+def forward(shard: Shard, tiles: Tiles) -> OnlineSoftmax:
+    """Returns each token's softmax sums over this shard's vocabulary."""
+
+    def vocab_step(index: Array, softmax: OnlineSoftmax) -> OnlineSoftmax:
         rows = _vocab_rows(shard, tiles, index)
 
-        def token_step(block: Array, running: Running) -> Running:
+        def token_step(block: Array, softmax: OnlineSoftmax) -> OnlineSoftmax:
             at = block * tiles.tokens
-            folded = _tile(shard, tiles, rows, at).fold(_columns(running, tiles, at))
+            folded = _tile(shard, tiles, rows, at).fold(_columns(softmax, tiles, at))
             return jax.tree.map(
                 lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, at, 1),
-                running,
+                softmax,
                 folded,
             )
 
-        return _over_token_tiles(shard, token_step, running)
+        return _over_token_tiles(shard, token_step, softmax)
 
-    return _over_vocabulary_tiles(shard, tiles, vocab_step, Running.empty(len(shard.hidden)))
+    return _over_vocabulary_tiles(shard, tiles, vocab_step, OnlineSoftmax.empty(len(shard.hidden)))
 
 
 def backward(
     shard: Shard, upstream: Upstream, tiles: Tiles
 ) -> tuple[Float[Array, "tokens hidden"], Float[Array, "vocab hidden"]]:
+    """Returns this shard's gradients of the hidden states and of the unembedding."""
+
     def vocab_step(index: Array, grads: tuple[Array, Array]) -> tuple[Array, Array]:
         d_hidden, d_unembedding = grads
         unembedding, ids, _ = rows = _vocab_rows(shard, tiles, index)
@@ -52,17 +56,20 @@ def backward(
 
 
 def _over_vocabulary_tiles(shard: Shard, tiles: Tiles, step: Any, start: Any) -> Any:
+    """Loops `step` over the tiles of real vocabulary, or over none if no token is active."""
     count = jnp.where(shard.blocks > 0, -(-shard.vocab_size // tiles.vocab), 0)
     with jax.named_scope("vocabulary_tiles"):
         return lax.fori_loop(0, count, step, start)
 
 
 def _over_token_tiles(shard: Shard, step: Any, start: Any) -> Any:
+    """Loops `step` over the blocks that hold active tokens."""
     with jax.named_scope("token_tiles"):
         return lax.fori_loop(0, shard.blocks, step, start)
 
 
 def _vocab_rows(shard: Shard, tiles: Tiles, index: Array) -> tuple[Array, Array, Array]:
+    """Returns vocabulary tile `index`: its rows of the unembedding, their ids, and which count."""
     # A ragged last tile steps back, and leaves out the rows that it shares with the one before.
     size = min(tiles.vocab, len(shard.unembedding))
     start = jnp.minimum(index * size, len(shard.unembedding) - size)
@@ -73,16 +80,19 @@ def _vocab_rows(shard: Shard, tiles: Tiles, index: Array) -> tuple[Array, Array,
 
 
 def _tile(shard: Shard, tiles: Tiles, rows: tuple[Array, Array, Array], at: Array) -> Tile:
+    """Returns the tile of these vocabulary rows and the block of tokens that starts `at`."""
     unembedding, ids, included = rows
     hidden = lax.dynamic_slice_in_dim(shard.hidden, at, tiles.tokens)
-    targets, scale = _columns((shard.targets, shard.inverse_temperature), tiles, at)
-    return Tile(unembedding, jnp.where(included, ids, -2), included, hidden, targets, scale)
+    labels, scale = _columns((shard.labels, shard.inverse_temperature), tiles, at)
+    return Tile(unembedding, jnp.where(included, ids, -2), included, hidden, labels, scale)
 
 
 def _columns(rows: Any, tiles: Tiles, at: Array) -> Any:
+    """Returns the block of tokens that starts `at`, from each [1, tokens] array of a tree."""
     return jax.tree.map(lambda row: lax.dynamic_slice_in_dim(row, at, tiles.tokens, 1), rows)
 
 
 def _add_at(whole: Array, part: Array, at: Array) -> Array:
+    """Returns `whole` with `part` added to its rows from `at` on."""
     total = lax.dynamic_slice_in_dim(whole, at, len(part)) + part.astype(whole.dtype)
     return lax.dynamic_update_slice_in_dim(whole, total, at, 0)

@@ -37,11 +37,14 @@ class PagedKernel:
     backend: str
     shape: PagedShape
     block_pages: int
-    """Pages of one sequence that are read at a time."""
+    """How many pages of one sequence are read at a time."""
 
     @property
     def shares_reads(self) -> bool:
-        """Whether siblings in adjacent slots read their prompt once. The TPU's kernel does not."""
+        """Whether a request's replies in adjacent slots read their prompt once.
+
+        That is cascade attention. The TPU's kernel does not do it.
+        """
         return self.backend != "pallas"
 
 

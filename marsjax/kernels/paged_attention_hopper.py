@@ -85,6 +85,7 @@ def _run_pass(
 
 
 def _kernel(interpret: bool, *refs: Ref) -> None:
+    """Runs one job for one key-value head, and writes its output and log-sum-exp."""
     jobs, row_positions, page_table, queries, pages, out, log_sum_exp = refs[:7]
     q_tile, sums, k_tiles, v_tiles, widened, loaded, ring = refs[7:]
     job, head = lax.axis_index("job"), lax.axis_index("head")
@@ -103,7 +104,7 @@ def _kernel(interpret: bool, *refs: Ref) -> None:
 
     @pl.when(blocks > 0)
     def _do_the_job() -> None:
-        # Rows past the queries hold whatever was there. No row of a product depends on another.
+        # Rows past the queries hold whatever was there. No row of a matmul depends on another.
         rows = q_tile.at[pl.ds(0, queries.shape[2])]
         plgpu.copy_gmem_to_smem(queries.at[tile, head], rows, loaded)
         positions = hopper.load_per_row(row_positions.at[tile])
@@ -115,10 +116,10 @@ def _kernel(interpret: bool, *refs: Ref) -> None:
                     wide[...] = hopper.load_tile(narrow).astype(jnp.float32).astype(wide.dtype)
                 plgpu.commit_smem()
                 keys, values = widened
-            (products,) = hopper.row_products((q_tile, keys))
+            (qk,) = hopper.transposed_matmuls((q_tile, keys))
             block = first_block + step
             scores = hopper.masked(
-                products * hopper.score_scale(head_dim),
+                qk * hopper.score_scale(head_dim),
                 block >= first_masked,
                 lambda: block * BLOCK + hopper.indices(BLOCK, 1) <= hopper.across(positions, BLOCK),
             )

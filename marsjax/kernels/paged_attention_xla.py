@@ -15,11 +15,11 @@ _SIBLINGS = 8
 _MASKED = -1e30
 
 
-class _Running(NamedTuple):
-    """A streamed softmax, each part [tiles, kv_heads, tile, heads of one key, 1 or head_dim]."""
+class _OnlineSoftmax(NamedTuple):
+    """A softmax's running sums, each [tiles, kv_heads, tile, heads of one key, 1 or head_dim]."""
 
-    peak: Array
-    mass: Array
+    max_score: Array
+    sum_exp: Array
     out: Array
 
 
@@ -39,6 +39,7 @@ def plan(
     page_size: int,
     block_pages: int,
 ) -> Plan:
+    """Returns the tiles of queries and their blocks of pages, and in decoding any siblings."""
     decoding = tokens == len(kv_lengths)
     tiles = cut_into_tiles(kv_lengths, query_starts, tokens, 1 if decoding else _QUERY_TILE)
     table, siblings = in_blocks(page_table[tiles.sequence], block_pages), None
@@ -53,29 +54,31 @@ def attend(
     kv_pages: Float[Array, "pages page_size 2*kv_heads head_dim"],
     plan: Plan,
 ) -> Float[Array, "tokens heads head_dim"]:
-    (index, positions, _), table = plan.tiles, plan.table
+    """Returns the attention's output, and 0 for the tokens after the last query."""
+    index, positions, _ = plan.tiles
+    table = plan.table
     kv_heads, span = kv_pages.shape[2] // 2, table.shape[2] * kv_pages.shape[1]
     queries = q.at[index].get(mode="clip").reshape(*index.shape, kv_heads, -1, q.shape[-1])
     inputs = queries.swapaxes(1, 2), positions, table
-    done, running = jnp.zeros(len(index), int), _empty(inputs[0])
+    done, softmax = jnp.zeros(len(index), int), _empty(inputs[0])
     if plan.siblings is not None:
         done = plan.siblings.blocks_of_slots()
-        running = _fold_shared_blocks(kv_pages, *inputs, plan.siblings)
+        softmax = _fold_shared_blocks(kv_pages, *inputs, plan.siblings)
     end = positions.max(1) // span + 1
     with jax.named_scope("own_blocks"):
-        _, mass, out = _fold(kv_pages, *inputs, done, end, running, len(index))
-    out = (out / mass).swapaxes(1, 2).reshape(*index.shape, *q.shape[1:]).astype(q.dtype)
+        _, sum_exp, out = _fold(kv_pages, *inputs, done, end, softmax, len(index))
+    out = (out / sum_exp).swapaxes(1, 2).reshape(*index.shape, *q.shape[1:]).astype(q.dtype)
     return jnp.zeros_like(q).at[index].set(out, mode="drop")
 
 
 def _fold_shared_blocks(
     pages: Array, q: Array, positions: Array, table: Array, siblings: Siblings
-) -> _Running:
+) -> _OnlineSoftmax:
     """Returns each slot's softmax over the blocks that it reads together with its siblings."""
     first, depth, tile, rank = siblings
-    members = (first[:, None] + jnp.arange(_SIBLINGS)).clip(max=len(q) - 1)
-    tiled = q[members, :, 0].swapaxes(1, 2)
-    inputs = tiled, positions[members, 0], table[first]
+    slots = (first[:, None] + jnp.arange(_SIBLINGS)).clip(max=len(q) - 1)
+    tiled = q[slots, :, 0].swapaxes(1, 2)
+    inputs = tiled, positions[slots, 0], table[first]
     with jax.named_scope("shared_blocks"):
         shared = _fold(pages, *inputs, jnp.zeros_like(depth), depth, _empty(tiled), len(q))
     shares = siblings.blocks_of_slots()[:, None, None, None, None] > 0
@@ -86,9 +89,10 @@ def _fold_shared_blocks(
     return jax.tree.map(of_slot, shared, _empty(q))
 
 
-def _empty(q: Array) -> _Running:
+def _empty(q: Array) -> _OnlineSoftmax:
+    """Returns the softmax of these queries before any key."""
     zeros = jnp.zeros(q.shape, jnp.float32)
-    return _Running(zeros[..., :1] + _MASKED, zeros[..., :1], zeros)
+    return _OnlineSoftmax(zeros[..., :1] + _MASKED, zeros[..., :1], zeros)
 
 
 def _fold(
@@ -98,35 +102,38 @@ def _fold(
     table: Array,
     first: Array,
     end: Array,
-    running: _Running,
+    softmax: _OnlineSoftmax,
     width: int,
-) -> _Running:
-    """Each tile's blocks from `first` to `end`. A job is one of those, and a step does `width`."""
+) -> _OnlineSoftmax:
+    """Returns `softmax` with each tile's blocks of keys from `first` to `end` added.
+
+    A job is one block of one tile, and each step of the loop does `width` jobs.
+    """
     kv_heads, head_dim, span = q.shape[1], q.shape[-1], table.shape[2] * pages.shape[1]
     job_ends = jnp.cumsum(end - first)
 
-    def fold(step: Array, running: _Running) -> _Running:
-        peak, mass, out = running
+    def fold(step: Array, softmax: _OnlineSoftmax) -> _OnlineSoftmax:
+        max_score, sum_exp, out = softmax
         job = step * width + jnp.arange(width)
         owner = (job[:, None] >= job_ends).sum(1)  # past the last job, out of bounds and dropped
 
         def of_owner(values: Array) -> Array:
             return values.at[owner].get(mode="clip")
 
-        nth = job + of_owner(end - job_ends)
-        kv = pages.at[table.at[owner, nth].get(mode="clip")].get(mode="clip")
+        block = job + of_owner(end - job_ends)
+        kv = pages.at[table.at[owner, block].get(mode="clip")].get(mode="clip")
         kv = kv.reshape(width, span, kv_heads, 2, head_dim).astype(q.dtype)
-        keys = nth[:, None] * span + jnp.arange(span)
+        keys = block[:, None] * span + jnp.arange(span)
         visible = keys[:, None] <= of_owner(positions)[..., None]
         scores = matmul("nkqgd,ntkd->nkqgt", of_owner(q), kv[:, :, :, 0]) * head_dim**-0.5
         scores = jnp.where(visible[:, None, :, None], scores, _MASKED)
-        new_peak = peak.at[owner].max(scores.max(-1, keepdims=True), mode="drop")
-        weights, scale = jnp.exp(scores - of_owner(new_peak)), jnp.exp(peak - new_peak)
+        new_max = max_score.at[owner].max(scores.max(-1, keepdims=True), mode="drop")
+        weights, scale = jnp.exp(scores - of_owner(new_max)), jnp.exp(max_score - new_max)
         values = matmul("nkqgt,ntkd->nkqgd", weights.astype(q.dtype), kv[:, :, :, 1])
-        return _Running(
-            new_peak,
-            (scale * mass).at[owner].add(weights.sum(-1, keepdims=True), mode="drop"),
+        return _OnlineSoftmax(
+            new_max,
+            (scale * sum_exp).at[owner].add(weights.sum(-1, keepdims=True), mode="drop"),
             (scale * out).at[owner].add(values, mode="drop"),
         )
 
-    return jax.lax.fori_loop(0, -(-job_ends[-1] // width), fold, running)
+    return jax.lax.fori_loop(0, -(-job_ends[-1] // width), fold, softmax)

@@ -71,12 +71,12 @@ def plan(
     # Sharing is found in units of a page or a block, whichever is longer.
     unit, positions = max(page_size, BLOCK), tiles.positions[:, 0]
     siblings = find_siblings(table, positions // unit, tile_size, tokens // 2)
-    members = (siblings.first_slot[:, None] + jnp.arange(tile_size)).clip(max=tokens - 1)
-    belongs = siblings.tile[members] == jnp.arange(len(members))[:, None]
-    belongs &= siblings.rank[members] == jnp.arange(tile_size)
+    slots = (siblings.first_slot[:, None] + jnp.arange(tile_size)).clip(max=tokens - 1)
+    belongs = siblings.tile[slots] == jnp.arange(len(slots))[:, None]
+    belongs &= siblings.rank[slots] == jnp.arange(tile_size)
     together = QueryTiles(
-        jnp.where(belongs, members, tokens),
-        jnp.where(belongs, positions[members], -1),
+        jnp.where(belongs, slots, tokens),
+        jnp.where(belongs, positions[slots], -1),
         tiles.sequence[siblings.first_slot],
     )
     shared = siblings.shared_blocks * (unit // BLOCK)

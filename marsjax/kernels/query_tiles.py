@@ -22,6 +22,7 @@ def cut_into_tiles(
     tokens: int,
     tile_size: int,
 ) -> QueryTiles:
+    """Returns each sequence's queries in tiles of `tile_size`. Tiles left over are empty."""
     sequences = len(kv_lengths)
     tiles = jnp.arange(min(tokens, tokens // tile_size + sequences))
     counts = -(-jnp.diff(query_starts) // tile_size)

@@ -11,6 +11,7 @@ def reference_tree_attention(
     k: Float[Array, "rows length kv_heads head_dim"],
     v: Float[Array, "rows length kv_heads head_dim"],
 ) -> Float[Array, "rows length heads head_dim"]:
+    """Returns attention over packed rows, through a whole length x length mask."""
     at = jnp.arange(q.shape[1])
     mask = (at <= at[:, None]) & (at[:, None] < subtree_end[:, None])
     return jax.nn.dot_product_attention(q, k, v, mask=mask[:, None])
@@ -23,7 +24,7 @@ def reference_paged_attention(
     page_table: Int[Array, "sequences pages_per_sequence"],
     query_starts: Int[Array, "sequences+1"],
 ) -> Float[Array, "tokens heads head_dim"]:
-    """Attends every query to every sequence, and keeps the result from its own."""
+    """Returns paged attention: it attends each query to every sequence, and keeps the right one."""
     token, out = jnp.arange(len(q)), jnp.zeros_like(q)
     for length, pages, start, end in zip(
         kv_lengths, page_table, query_starts[:-1], query_starts[1:], strict=True
@@ -43,7 +44,7 @@ def reference_experts(
     up: Float[Array, "experts hidden mlp"],
     down: Float[Array, "experts mlp hidden"],
 ) -> Float[Array, "rows length hidden"]:
-    """Every expert on every token."""
+    """Returns what `experts.mix_experts` does, by applying every expert to every token."""
     inner = jax.nn.silu(jnp.einsum("rld,edm->rlem", x, gate)) * jnp.einsum("rld,edm->rlem", x, up)
     shares = jnp.einsum("rlk,rlke->rle", gates, jax.nn.one_hot(chosen, len(gate)))
     return jnp.einsum("rlem,emd,rle->rld", inner, down, shares)

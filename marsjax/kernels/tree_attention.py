@@ -31,11 +31,13 @@ class TreeKernel:
     largest_block: int
 
     def block_for(self, length: int) -> int:
+        """Returns the block size, in tokens, for a row of this length."""
         unit = 1 if self.backend == "xla" else LANES
         return min(self.largest_block, length + -length % unit)
 
 
 def choose_tree_kernel(backend: str, mesh: Mesh, head_dim: int, dtype: DTypeLike) -> TreeKernel:
+    """Returns the back end and block size of packed attention for the mesh's devices."""
     flag = "attention_backend"
     if chosen := choose_hopper(backend, mesh, dtype, flag, hopper_head_size(head_dim)):
         return TreeKernel(chosen, mesh, _hopper().BLOCK)
@@ -47,7 +49,10 @@ def choose_tree_kernel(backend: str, mesh: Mesh, head_dim: int, dtype: DTypeLike
 def tree_attention(
     subtree_end: Int[Array, "rows length"], kernel: TreeKernel
 ) -> Callable[[_Heads, _Heads, _Heads], _Heads]:
-    """The function from queries, keys and values, for every layer. Each batch shard has one row."""
+    """Returns a function of queries, keys and values that attends under these rows' mask.
+
+    The mask's tables are made once, and serve every layer. Each batch shard has one row.
+    """
     rows, length = subtree_end.shape
     assert rows == meshes.batch_shards(kernel.mesh)
     block, backend = kernel.block_for(length), kernel.backend

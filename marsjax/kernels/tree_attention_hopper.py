@@ -43,6 +43,8 @@ class Tables(NamedTuple):
 
 
 def tables(ends: Int[Array, "blocks BLOCK"]) -> Tables:
+    """Returns the kernels' form of a row's mask, from its `subtree_end` in blocks."""
+
     def lists(kinds: Array) -> BlockLists:
         order = jnp.argsort(-kinds, axis=1)
         return BlockLists(order, (kinds == WHOLLY).sum(1), (kinds != HIDDEN).sum(1))
@@ -121,6 +123,7 @@ attend.defvjp(_forward, _backward)
 
 
 def _forward_kernel(interpret: bool, *refs: Ref) -> None:
+    """Computes the output and log-sum-exp of one block of queries, for one head."""
     ends, lists, q, k, v, out, log_sum_exp, q_tiles, sums, k_tiles, v_tiles, loaded, ring = refs
     head, block, warpgroup, first_query = _place()
     kv_head, head_dim = lax.div(head, q.shape[1] // k.shape[1]), q.shape[2]
@@ -134,9 +137,9 @@ def _forward_kernel(interpret: bool, *refs: Ref) -> None:
         plgpu.copy_gmem_to_smem(v.at[keys, kv_head], v_tiles.at[stage], barrier)
 
     def compute(step: Array, stage: Array, softmax: hopper.Softmax) -> hopper.Softmax:
-        (products,) = hopper.row_products((q_tile, k_tiles.at[stage]))
+        (qk,) = hopper.transposed_matmuls((q_tile, k_tiles.at[stage]))
         scores = hopper.masked(
-            products * hopper.score_scale(head_dim),
+            qk * hopper.score_scale(head_dim),
             step >= unmasked,
             lambda: _queries_see(ends, first_query, lists.blocks[block, step] * BLOCK, BLOCK),
         )
@@ -152,6 +155,7 @@ def _forward_kernel(interpret: bool, *refs: Ref) -> None:
 
 
 def _queries_kernel(interpret: bool, *refs: Ref) -> None:
+    """Computes the gradient of one block of queries, for one head."""
     ends, lists, q, k, v, d_out, log_sum_exp, delta, d_q = refs[:9]
     q_tiles, d_out_tiles, k_tiles, v_tiles, loaded, ring = refs[9:]
     head, block, warpgroup, first_query = _place()
@@ -170,17 +174,17 @@ def _queries_kernel(interpret: bool, *refs: Ref) -> None:
         plgpu.copy_gmem_to_smem(v.at[keys, kv_head], v_tiles.at[stage], barrier)
 
     def compute(step: Array, stage: Array, total: Array) -> Array:
-        products, d_weights = hopper.row_products(
+        qk, d_weights = hopper.transposed_matmuls(
             (q_tile, k_tiles.at[stage]), (d_out_tile, v_tiles.at[stage])
         )
         scores = hopper.masked(
-            products * hopper.score_scale(head_dim),
+            qk * hopper.score_scale(head_dim),
             step >= unmasked,
             lambda: _queries_see(ends, first_query, _half_block(lists, block, step), ROWS),
         )
         weights = jnp.exp2(scores - hopper.across(own_log_sum_exp, ROWS))
         d_scores = weights * (d_weights - hopper.across(own_delta, ROWS))
-        return hopper.add_product(total, d_scores, k_tiles.at[stage], interpret)
+        return hopper.add_matmul(total, d_scores, k_tiles.at[stage], interpret)
 
     plgpu.barrier_wait(loaded.at[warpgroup])
     steps = lists.seen[block] * _HALVES
@@ -189,7 +193,10 @@ def _queries_kernel(interpret: bool, *refs: Ref) -> None:
 
 
 def _keys_and_values_kernel(interpret: bool, *refs: Ref) -> None:
-    """Here a tile of scores is transposed: its rows are keys, and its columns queries."""
+    """Computes the gradients of one block of keys and values, for one key-value head.
+
+    Here a tile of scores is transposed: its rows are keys, and its columns queries.
+    """
     ends, lists, q, k, v, d_out, log_sum_exp, delta, d_k, d_v = refs[:10]
     k_tiles, v_tiles, q_tiles, d_out_tiles, loaded, log_sum_exps, deltas, ring = refs[10:]
     kv_head, block, warpgroup, first_key = _place()
@@ -211,10 +218,10 @@ def _keys_and_values_kernel(interpret: bool, *refs: Ref) -> None:
 
     def compute(step: Array, stage: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
         q_tile, d_out_tile = q_tiles.at[stage], d_out_tiles.at[stage]
-        # One product at a time: with two under way, heads of 128 would spill registers.
-        (products,) = hopper.row_products((k_tile, q_tile))
+        # One matmul at a time: with two under way, heads of 128 would spill registers.
+        (qk,) = hopper.transposed_matmuls((k_tile, q_tile))
         scores = hopper.masked(
-            products * hopper.score_scale(head_dim),
+            qk * hopper.score_scale(head_dim),
             step >= unmasked,
             lambda: visible(
                 first_query(step) + hopper.indices(ROWS, 1),
@@ -223,11 +230,11 @@ def _keys_and_values_kernel(interpret: bool, *refs: Ref) -> None:
             ),
         )
         weights = jnp.exp2(scores - hopper.load_per_column(log_sum_exps.at[stage]))
-        v_total = hopper.add_product(totals[1], weights, d_out_tile, interpret)
-        (d_weights,) = hopper.row_products((v_tile, d_out_tile))
+        v_total = hopper.add_matmul(totals[1], weights, d_out_tile, interpret)
+        (d_weights,) = hopper.transposed_matmuls((v_tile, d_out_tile))
         d_scores = weights * (d_weights - hopper.load_per_column(deltas.at[stage]))
         plgpu.commit_smem()  # orders those two loads before the copies that refill the stage
-        return hopper.add_product(totals[0], d_scores, q_tile, interpret), v_total
+        return hopper.add_matmul(totals[0], d_scores, q_tile, interpret), v_total
 
     plgpu.barrier_wait(loaded.at[warpgroup])
     steps, nothing = lists.seen[block] * _HALVES * group, hopper.zeros(head_dim)
@@ -259,6 +266,7 @@ def _queries_see(ends: Ref, first_query: Array, first_key: Array, keys: int) -> 
 
 
 def _owned_tiles(like: Array) -> Any:
+    """Declares shared memory for a tile of `like`'s tokens in each warpgroup."""
     return hopper.shared((_WARPGROUPS, ROWS, like.shape[-1]), like.dtype)
 
 

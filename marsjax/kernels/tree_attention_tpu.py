@@ -18,12 +18,15 @@ from marsjax.kernels.tree_blocks import HIDDEN, PARTLY, block_kinds, visible
 
 
 class Tables(NamedTuple):
+    """A row's mask, as splash reads it."""
+
     by_query: MaskInfo
     by_key: MaskInfo
-    """For the kernel of the keys' and values' gradients, whose grid and patterns are transposed."""
+    """The tables for the gradients of keys and values, whose grid and patterns are transposed."""
 
 
 def tables(ends: Int[Array, "blocks block"]) -> Tables:
+    """Returns splash's form of a row's mask, from its `subtree_end` in blocks."""
     (count, block), kinds = ends.shape, block_kinds(ends)
     rows, columns = jnp.indices((count, count))
     # Going down a column, the pattern changes only in and just after a block where one of its
@@ -45,8 +48,8 @@ def tables(ends: Int[Array, "blocks block"]) -> Tables:
 
     seen, partly = kinds != HIDDEN, kinds == PARTLY
     return Tables(
-        info(_next(columns, seen), _next(pattern_of, partly), patterns),
-        info(_next(rows.T, seen.T).T, _next(pattern_of.T, partly.T).T, transposed),
+        info(_next_wanted(columns, seen), _next_wanted(pattern_of, partly), patterns),
+        info(_next_wanted(rows.T, seen.T).T, _next_wanted(pattern_of.T, partly.T).T, transposed),
     )
 
 
@@ -57,6 +60,7 @@ def attend(
     v: Float[Array, "kv_heads length head_dim"],
     interpret: bool,
 ) -> Float[Array, "heads length head_dim"]:
+    """Returns the attention's output. `length` is a multiple of the mask's block."""
     assert mask.by_query.partial_mask_blocks is not None
     block = mask.by_query.partial_mask_blocks.shape[-1]
     sizes = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
@@ -82,8 +86,8 @@ def attend(
     return jax.vmap(kernel)(*halves).reshape(q.shape)  # type: ignore[union-attr]
 
 
-def _next(values: Array, wanted: Array) -> Array:
-    """At each step of the grid, the value at the next wanted step: what to fetch meanwhile."""
+def _next_wanted(values: Array, wanted: Array) -> Array:
+    """Returns, at each step of the grid, the value at the next wanted step: what to prefetch."""
     steps = jnp.where(wanted.ravel(), jnp.arange(wanted.size), wanted.size)
     # The diagonal is always wanted, and the grid ends on it, so every step has a next one.
     return values.ravel()[jax.lax.cummin(steps, reverse=True)].reshape(values.shape)

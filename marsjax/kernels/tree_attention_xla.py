@@ -24,6 +24,7 @@ def attend(
     k: Float[Array, "kv_heads length head_dim"],
     v: Float[Array, "kv_heads length head_dim"],
 ) -> Float[Array, "heads length head_dim"]:
+    """Returns the attention's output. `ends` is the row's `subtree_end`, in blocks."""
     (count, block), (kv_heads, _, head_dim) = ends.shape, k.shape
 
     def by_block(x: Array) -> Array:
@@ -40,6 +41,7 @@ def attend(
 
 
 def _scores(ends: Array, queries: Array, keys: Array, row: Any, column: Any) -> Array:
+    """Returns the masked scores of `queries`, which are block `row`, against key block `column`."""
     block = ends.shape[1]
     at = row * block + jnp.arange(queries.shape[1])[:, None] % block
     seen = visible(at, column * block + jnp.arange(block), ends[column])
@@ -48,6 +50,7 @@ def _scores(ends: Array, queries: Array, keys: Array, row: Any, column: Any) -> 
 
 
 def _over_seen_blocks(kinds: Array, step: Callable[[Array, Any], Any], start: Any) -> Any:
+    """Loops `step` over the blocks of keys that one block of queries sees any of."""
     order = jnp.argsort(kinds == HIDDEN)
     count = (kinds != HIDDEN).sum()
     with jax.named_scope("seen_blocks"):
@@ -56,42 +59,46 @@ def _over_seen_blocks(kinds: Array, step: Callable[[Array, Any], Any], start: An
 
 @jax.custom_vjp
 def _blockwise(ends: Array, queries: Array, keys: Array, values: Array) -> Array:
+    """Returns flash attention's output, for arrays of [blocks, kv_heads, tokens, head_dim]."""
     return _forward(ends, queries, keys, values)[0]
 
 
 def _forward(ends: Array, queries: Array, keys: Array, values: Array) -> tuple[Array, Any]:
+    """Returns the output, by an online softmax, and what the backward pass needs."""
+
     def one_row(inputs: tuple[Array, ...]) -> tuple[Array, Array]:
         row, kinds, q = inputs
 
-        def fold(column: Array, running: tuple[Array, ...]) -> tuple[Array, ...]:
-            peak, mass, out = running
+        def fold(column: Array, softmax: tuple[Array, ...]) -> tuple[Array, ...]:
+            max_score, sum_exp, out = softmax
             scores = _scores(ends, q, keys, row, column)
-            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-            weights, scale = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            new_max = jnp.maximum(max_score, scores.max(-1, keepdims=True))
+            weights, scale = jnp.exp(scores - new_max), jnp.exp(max_score - new_max)
             mixed = matmul("hqk,hkd->hqd", weights.astype(q.dtype), values[column])
-            return new_peak, scale * mass + weights.sum(-1, keepdims=True), scale * out + mixed
+            return new_max, scale * sum_exp + weights.sum(-1, keepdims=True), scale * out + mixed
 
         zeros = jnp.zeros(q.shape, jnp.float32)
         start = zeros[..., :1] + _MASKED, zeros[..., :1], zeros
-        peak, mass, out = _over_seen_blocks(kinds, fold, start)
-        return (out / mass).astype(q.dtype), (peak + jnp.log(mass))[..., 0]
+        max_score, sum_exp, out = _over_seen_blocks(kinds, fold, start)
+        return (out / sum_exp).astype(q.dtype), (max_score + jnp.log(sum_exp))[..., 0]
 
-    out, log_mass = jax.lax.map(one_row, (jnp.arange(len(ends)), block_kinds(ends), queries))
-    out, log_mass = checkpoint_name((out, log_mass), REMAT_NAME)
-    return out, (ends, queries, keys, values, out, log_mass)
+    out, log_sum_exp = jax.lax.map(one_row, (jnp.arange(len(ends)), block_kinds(ends), queries))
+    out, log_sum_exp = checkpoint_name((out, log_sum_exp), REMAT_NAME)
+    return out, (ends, queries, keys, values, out, log_sum_exp)
 
 
 def _backward(saved: Any, d_out: Array) -> Any:
-    ends, queries, keys, values, out, log_mass = saved
+    """Returns the gradients of the queries, keys and values, forming the scores again."""
+    ends, queries, keys, values, out, log_sum_exp = saved
     dtype, scale = queries.dtype, queries.shape[-1] ** -0.5
 
     def one_row(totals: tuple[Array, Array], inputs: tuple[Array, ...]) -> Any:
-        row, kinds, q, out, d_out, log_mass = inputs
+        row, kinds, q, out, d_out, log_sum_exp = inputs
         mean = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
 
         def add(column: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
             d_q, d_keys, d_values = sums
-            weights = jnp.exp(_scores(ends, q, keys, row, column) - log_mass[..., None])
+            weights = jnp.exp(_scores(ends, q, keys, row, column) - log_sum_exp[..., None])
             d_weights = matmul("hqd,hkd->hqk", d_out, values[column])
             d_scores = (scale * weights * (d_weights - mean)).astype(dtype)
             d_k = d_keys[column] + matmul("hqk,hqd->hkd", d_scores, q)
@@ -106,7 +113,7 @@ def _backward(saved: Any, d_out: Array) -> Any:
         return tuple(rest), d_q.astype(dtype)
 
     zeros = jnp.zeros(keys.shape, jnp.float32)
-    rows = jnp.arange(len(ends)), block_kinds(ends), queries, out, d_out, log_mass
+    rows = jnp.arange(len(ends)), block_kinds(ends), queries, out, d_out, log_sum_exp
     (d_keys, d_values), d_queries = jax.lax.scan(one_row, (zeros, zeros), rows)
     return None, d_queries, d_keys.astype(dtype), d_values.astype(dtype)
 

@@ -14,19 +14,25 @@ HIDDEN, PARTLY, WHOLLY = 0, 1, 2
 def visible(
     queries: Int[Array, "..."], keys: Int[Array, "..."], subtree_end: Int[Array, "..."]
 ) -> Bool[Array, "..."]:
-    """`subtree_end` is that of `keys`. The three broadcast together."""
+    """Returns whether each query may attend to each key, given their indices in the row.
+
+    `subtree_end` is that of `keys`. The three broadcast together.
+    """
     return (keys <= queries) & (queries < subtree_end)
 
 
 def whole_blocks(subtree_end: Int[Array, "length"], block: int) -> Int[Array, "blocks block"]:
-    """Padded with tokens that see only themselves."""
+    """Returns `subtree_end` in blocks, padded with tokens that see only themselves."""
     length = len(subtree_end)
     padding = jnp.arange(length, length + -length % block, dtype=subtree_end.dtype) + 1
     return jnp.concatenate([subtree_end, padding]).reshape(-1, block)
 
 
 def block_kinds(ends: Int[Array, "blocks block"]) -> Int[Array, "blocks blocks"]:
-    """How much of each block of keys (columns) each block of queries (rows) sees."""
+    """Returns how much of each block of keys (columns) each block of queries (rows) sees.
+
+    Each entry is `HIDDEN`, `PARTLY` or `WHOLLY`.
+    """
     count, block = ends.shape
     query, key = jnp.arange(count)[:, None], jnp.arange(count)
     some = (key <= query) & (ends.max(1) > query * block)

@@ -189,7 +189,7 @@ def _grouped_product_kernels(spec: EngineSpec) -> _Kernels:
 
     def product(call: Instruction) -> float:
         (rows, inputs), outputs = call.operands[-2].results[0].shape, call.results[0].shape[1]
-        block, width = experts_hopper.product_tile(rows, groups, outputs)
+        block, width = experts_hopper.matmul_tile(rows, groups, outputs)
         tiles = rows_read(rows, block) / block * outputs / width
         return tiles * (block + width) * inputs * itemsize + call.bytes / devices
 

@@ -27,17 +27,17 @@ ALONE = pytest.mark.slow
 fused = pytest.mark.parametrize("backend", ["xla", "interpret"])
 
 
-def problem(rows=2, slots=150, matrix_rows=300, vocab_size=300, share=0.8, dtype=jnp.float32):
+def problem(rows=2, targets=150, matrix_rows=300, vocab_size=300, share=0.8, dtype=jnp.float32):
     rng = np.random.default_rng(0)
 
     def real(low, high):
-        return rng.uniform(low, high, (rows, slots)).astype(np.float32)
+        return rng.uniform(low, high, (rows, targets)).astype(np.float32)
 
-    response = np.tile(np.arange(slots) // 10, (rows, 1))
+    response = np.tile(np.arange(targets) // 10, (rows, 1))
     return {
-        "hidden": jnp.asarray(rng.normal(size=(rows, slots, WIDTH)), dtype),
+        "hidden": jnp.asarray(rng.normal(size=(rows, targets, WIDTH)), dtype),
         "matrix": jnp.asarray(rng.normal(0, 0.2, (matrix_rows, WIDTH)), dtype),
-        "tokens": rng.integers(vocab_size, size=(rows, slots)),
+        "tokens": rng.integers(vocab_size, size=(rows, targets)),
         "temperature": real(0.6, 1.4),
         "targets": Targets(
             weight=real(0.5, 1) * (real(0, 1) < share),
@@ -105,8 +105,8 @@ def test_every_option(backend, objective):
     ("rows", "slots", "matrix_rows", "vocab_size"),
     [(1, 7, 50, 50), (1, 256, 256, 256), (3, 43, 400, 129)],
 )
-def test_ragged_sizes_and_rows_that_are_not_tokens(backend, rows, slots, matrix_rows, vocab_size):
-    inputs = problem(rows, slots, matrix_rows, vocab_size, share=1)
+def test_ragged_sizes_and_rows_that_are_not_tokens(backend, rows, targets, matrix_rows, vocab_size):
+    inputs = problem(rows, targets, matrix_rows, vocab_size, share=1)
     inputs["matrix"] = inputs["matrix"].at[vocab_size:].set(jnp.nan)
     actual = solve(backend, inputs, vocab_size)
     assert_trees_close(actual, solve("reference", inputs, vocab_size))
@@ -167,7 +167,7 @@ def test_large_logits(backend):
 
 
 def test_the_xla_back_end_never_holds_tokens_by_vocabulary():
-    inputs = problem(rows=1, slots=4096, matrix_rows=32768)
+    inputs = problem(rows=1, targets=4096, matrix_rows=32768)
     kernel = choose_kernel("auto", mesh_of(), WIDTH, jnp.float32)
     compiled = _loss_and_gradients.lower(kernel, EVERYTHING, 32768, **inputs).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 32768 * 4 / 16
