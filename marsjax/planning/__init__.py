@@ -1,1 +1,1 @@
-"""Whether a run fits its devices and how long it takes, worked out with none at hand."""
+"""`marsjax plan`: whether a run fits its devices and how long it takes, with no device at hand."""

@@ -21,18 +21,22 @@ from marsjax.records import Sample
 from marsjax.rollout.config import PipelineConfig
 
 _RESOLUTION = 128
-"""Simulated tokens in the longest sequence, which keeps the largest recipe to seconds."""
+"""The simulated tokens in the longest sequence, which keeps the largest recipe to seconds."""
 
 
 class Lengths(NamedTuple):
+    """The token counts of one group: its prompt's, and each reply's."""
+
     prompt: int
     replies: list[int]
 
 
 class LearnerWork(NamedTuple):
+    """The FLOPs of one update, in all and in attention alone."""
+
     executed_flops: float
     useful_flops: float
-    """Without padding, masked scores and rematerialisation."""
+    """The FLOPs without padding, masked scores and rematerialisation."""
     executed_attention: float
     useful_attention: float
 
@@ -42,30 +46,31 @@ class SamplingSeconds(NamedTuple):
 
     prefill: float
     prefill_again: float
-    """Of begun replies and their prompts, after an update or an eviction."""
+    """The prefill of begun replies and their prompts, after an update or a preemption."""
     decode: float
     waiting: float
-    """For the busiest replica, in prefill and in decoding."""
+    """The wait for the busiest replica, in prefill and in decoding."""
 
     @property
     def total(self) -> float:
+        """The sum of the parts."""
         return sum(self)
 
 
 def draw_lengths(roles: Sequence[Role], groups: int, group_size: int) -> list[Lengths]:
-    """The roles take turns, and each length is uniform up to its limit."""
+    """Returns groups' lengths, each uniform up to its role's limit. The roles take turns."""
     rng = np.random.default_rng(0)
-    return [
-        Lengths(
-            int(rng.integers(role.max_prompt_tokens)) + 1,
-            (rng.integers(role.max_tokens, size=group_size) + 1).tolist(),
-        )
-        for role in (roles[n % len(roles)] for n in range(groups))
-    ]
+    drawn = []
+    for index in range(groups):
+        role = roles[index % len(roles)]
+        prompt = int(rng.integers(role.max_prompt_tokens)) + 1
+        replies = rng.integers(role.max_tokens, size=group_size) + 1
+        drawn.append(Lengths(prompt, replies.tolist()))
+    return drawn
 
 
 def samples_of(lengths: Lengths, rng: np.random.Generator, vocab_size: int) -> list[Sample]:
-    """A group of random tokens, with these lengths and unequal rewards."""
+    """Returns a group of samples of random tokens, with these lengths and unequal rewards."""
     prompt = rng.integers(vocab_size, size=lengths.prompt, dtype=np.int32)
     return [
         Sample(
@@ -75,15 +80,15 @@ def samples_of(lengths: Lengths, rng: np.random.Generator, vocab_size: int) -> l
             logprobs=np.zeros(reply, np.float16),
             versions=np.zeros(reply, np.int8),
             temperatures=np.ones(reply, np.float16),
-            reward=member % 2,
-            advantage=member % 2 * 2 - 1,
+            reward=sample_index % 2,
+            advantage=sample_index % 2 * 2 - 1,
         )
-        for member, reply in enumerate(lengths.replies)
+        for sample_index, reply in enumerate(lengths.replies)
     ]
 
 
 def learner_work(spec: EngineSpec, groups: Sequence[Lengths]) -> LearnerWork:
-    """Of one update on `groups`, as the real packer lays them out."""
+    """Returns the FLOPs of one update on `groups`, as the real packer lays them out."""
     setup, rng = spec.learner, np.random.default_rng(0)
     samples = [s for lengths in groups for s in samples_of(lengths, rng, setup.vocab_size)]
     batches = pack(samples, [1] * len(samples), spec.row_lengths, spec.sampler.shapes.replicas)
@@ -94,12 +99,13 @@ def learner_work(spec: EngineSpec, groups: Sequence[Lengths]) -> LearnerWork:
     tokens = sum(packed.batch.tokens.size for packed in batches)
     per_pair, per_token = attention_flops(setup.model), 2 * active_parameters(setup.model)
     loss = 2 * setup.vocab_size * setup.model.hidden_size * sum(len(s.sampled) for s in samples)
-    # A flash kernel forms the scores again in each of its two backward passes: 9 products, not 6.
-    attention_passes = (4.5 if setup.attention.backend != "xla" else 3.5) + setup.remat
+    # A flash kernel forms the scores again in each of its two backward passes: 9 matmuls, not 6.
+    remat_passes = 1 if setup.remat else 0
+    attention_passes = (4.5 if setup.attention.backend != "xla" else 3.5) + remat_passes
     executed, useful = attention_passes * per_pair * pairs, 3 * per_pair * useful_pairs
     passes = 2 if setup.model.lora_rank else 3  # a frozen matrix needs no gradient
     return LearnerWork(
-        executed_flops=(passes + setup.remat) * per_token * tokens + executed + 4 * loss,
+        executed_flops=(passes + remat_passes) * per_token * tokens + executed + 4 * loss,
         useful_flops=passes * (per_token * useful_tokens + loss) + useful,
         executed_attention=executed,
         useful_attention=useful,
@@ -191,16 +197,17 @@ def _share_of_weights_read(model: ModelConfig, tokens: float) -> float:
 
 
 def active_parameters(model: ModelConfig) -> float:
-    """In the layers, for one token."""
+    """Returns how many of the layers' parameters one token uses."""
     return sum(_parameters(model, model.experts_per_token / (model.experts or 1), "layers."))
 
 
 def attention_flops(model: ModelConfig) -> int:
-    """Forward, for one query and one key, in all layers."""
+    """Returns the forward FLOPs of attention for one query and one key, in all layers."""
     return 4 * model.layers * model.heads * model.head_dim
 
 
 def _costs_of(spec: EngineSpec, chip: Chip) -> simulation.Costs:
+    """Returns the costs of one of the spec's replicas on this chip."""
     sampler, held = spec.sampler, spec.memory
     return replica_costs(
         sampler.model,
@@ -221,6 +228,10 @@ def _shares_of_weights(model: ModelConfig) -> tuple[float, float]:
 
 
 def _parameters(model: ModelConfig, expert_share: float, prefix: str = "") -> list[float]:
+    """Returns the size of each weight whose path has `prefix`, with experts at `expert_share`.
+
+    An untied embedding is left out, since a token only looks up one row of it.
+    """
     return [
         math.prod(shape) * (expert_share if len(shape) == 4 else 1)
         for name, shape in weight_shapes(model).items()
@@ -229,11 +240,13 @@ def _parameters(model: ModelConfig, expert_share: float, prefix: str = "") -> li
 
 
 def _visible_pairs(lengths: Lengths) -> float:
+    """Returns about how many pairs of a query and a key the mask allows in one group."""
     prompt = lengths.prompt
     return prompt**2 / 2 + sum(reply * (prompt + reply / 2) for reply in lengths.replies)
 
 
 def _executed_pairs(spec: EngineSpec, packed: Packed) -> int:
+    """Returns the pairs of a query and a key in the blocks that attention does not skip."""
     rows = packed.batch.subtree_end
     block = spec.learner.attention.block_for(rows.shape[1])
     kinds = (block_kinds(whole_blocks(jnp.asarray(row), block)) for row in rows)

@@ -10,7 +10,7 @@ from marsjax import environment, hardware
 from marsjax.errors import MarsjaxError, first_line, require
 
 COMPILER_OPTIONS = {"xla_gpu_autotune_level": 0}
-"""Autotuning would run kernels."""
+"""The options of a compilation with no card: no autotuning, which would run kernels."""
 
 _CARDS_ON_A_HOST = 8
 
@@ -37,6 +37,7 @@ CARDS = {
 
 
 def names_gpus(topology: str) -> bool:
+    """Returns whether a `--topology` names GPUs, and not TPUs."""
     return topology.strip().lower().startswith(tuple(CARDS))
 
 

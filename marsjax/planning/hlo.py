@@ -19,16 +19,21 @@ _UPDATE_OPERAND = {"dynamic-update-slice": 1, "scatter": 2}
 
 
 class ArrayType(NamedTuple):
+    """An array's element type, as HLO spells it, and its shape."""
+
     dtype: str
     shape: tuple[int, ...]
 
     @property
     def bytes(self) -> int:
+        """The array's size. A `pred` takes a byte."""
         bits = re.search(r"\d+", self.dtype)
         return math.prod(self.shape) * (int(bits[0]) if bits else 8) // 8
 
 
 class Instruction(NamedTuple):
+    """One line of HLO: an operation, with its operands and the types of its results."""
+
     name: str
     results: list[ArrayType]
     opcode: str
@@ -68,7 +73,7 @@ class Instruction(NamedTuple):
 
 
 class Module:
-    """A compiled program's computations."""
+    """A compiled program's computations, parsed from its HLO text."""
 
     def __init__(self, text: str) -> None:
         self._computations: dict[str, dict[str, Instruction]] = {}
@@ -112,7 +117,8 @@ class Module:
                 return trips * of_computation(_called(instruction, "body")[0])
             if instruction.opcode == "conditional":
                 branches = map(of_computation, _called(instruction, _BRANCHES))
-                return min(branches) if named[-1:] == [0] else max(branches)
+                is_skipped = bool(named) and named[-1] == 0
+                return min(branches) if is_skipped else max(branches)
             if instruction.opcode in ("call", "async-start"):
                 return of_computation(_called(instruction, "to_apply|calls")[0])
             if kernel := instruction.mosaic_kernel:
@@ -122,7 +128,10 @@ class Module:
         return of_computation(self._entry)
 
     def _kernel_bytes(self, instruction: Instruction) -> float:
-        """Returns its bytes. A slice is charged for what it takes, an update for what it puts."""
+        """Returns the bytes that one instruction reads and writes.
+
+        A slice is charged for what it takes, and an update for what it puts.
+        """
         opcode, operands = instruction.opcode, instruction.operands
         if opcode in _NO_KERNEL or opcode.endswith("-done"):
             return 0
@@ -140,7 +149,10 @@ class Module:
         return read + written
 
     def _fusion_bytes(self, fusion: Instruction) -> float:
-        """Returns its bytes, working back from its result to the share needed of each input."""
+        """Returns the bytes that a fusion reads and writes.
+
+        It works back from the result to the share that is needed of each input.
+        """
         inner = self._computations[_called(fusion, "calls")[0]].values()
         *others, root = (each for each in inner if each.opcode != "get-tuple-element")
         needed = collections.defaultdict[str, float](float, {root.name: 1})
@@ -161,6 +173,7 @@ class Module:
 
 
 def _is_input(value: Instruction) -> bool:
+    """Returns whether a value is one of its computation's parameters, or a bitcast of one."""
     while value.opcode == "bitcast":
         value = value.operands[0]
     return value.opcode == "parameter"
@@ -172,7 +185,10 @@ def _elements(type_text: str) -> list[str]:
         return []
     elements, depth = [""], 0
     for character in type_text[1:-1]:
-        depth += (character in "([{") - (character in ")]}")
+        if character in "([{":
+            depth += 1
+        elif character in ")]}":
+            depth -= 1
         if character == "," and depth == 0:
             elements.append("")
         else:
@@ -181,6 +197,7 @@ def _elements(type_text: str) -> list[str]:
 
 
 def _arrays(text: str) -> list[ArrayType]:
+    """Returns every array type that is written in `text`."""
     return [
         ArrayType(dtype, tuple(int(size) for size in sizes.split(",") if size))
         for dtype, sizes in _ARRAY.findall(text)
@@ -188,6 +205,6 @@ def _arrays(text: str) -> list[ArrayType]:
 
 
 def _called(instruction: Instruction, attributes: str) -> list[str]:
-    """Returns the computations that it names in any of these attributes, given as "a|b"."""
+    """Returns the computations that an instruction names in these attributes, given as "a|b"."""
     values = re.findall(rf"\b(?:{attributes})=(\{{.*?\}}|\S+)", instruction.attributes)
     return re.findall(r"%([\w.-]+)", " ".join(values))

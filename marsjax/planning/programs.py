@@ -26,7 +26,7 @@ ADVICE = {
     **dict.fromkeys(("prefill", "copy", "decode"), _SMALLER_CACHE),
     **dict.fromkeys(("step", "refresh"), "use more chips, or raise --mesh's tensor or expert axis"),
 }
-"""By program, what to change when it does not fit."""
+"""What to change when a program does not fit, by the program's name."""
 
 
 def compile_only_devices(topology: str) -> list[jax.Device]:
@@ -75,7 +75,8 @@ def _measure(
     if name == "prefill":  # it needs no output matrix, and is not handed what it does not use
         model = spec.sampler.model
         matrix = model.vocab_size * model.hidden_size * spec.sampler.dtype.itemsize
-        beside += (not model.tied) * matrix // spec.sampler.mesh.shape["tensor"]
+        if not model.tied:
+            beside += matrix // spec.sampler.mesh.shape["tensor"]
     new = size.output_size_in_bytes - size.alias_size_in_bytes + size.generated_code_size_in_bytes
     gathers = re.findall(r"= \(?(?:\w+\[[\d,]*\]\S*,? ?)+\)? all-gather(?:-start)?\(", text)
     shapes = re.findall(r"\w\[([\d,]+)\]", " ".join(gathers))

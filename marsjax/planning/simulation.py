@@ -26,13 +26,13 @@ class Costs(NamedTuple):
 
     prefill_token: float
     prefill_pair: float
-    """Of a query and a key."""
+    """The attention between one query and one key, in prefill."""
     read_token: float
-    """Of the KV cache, in a decode step."""
+    """The read of one token of the KV cache, in a decode step."""
     read_weights: Callable[[float], float]
-    """In a decode step of this many tokens."""
+    """The read of the weights in a decode step, as a function of that step's tokens."""
     shares_reads: bool
-    """Whether siblings in adjacent slots read their prompt's pages once."""
+    """Whether a request's replies in adjacent slots read their prompt's pages once."""
 
 
 @dataclasses.dataclass
@@ -48,11 +48,11 @@ class Work:
     """Tokens of KV that each step's busiest replica read."""
     weights_seconds: float = 0
     prefill_seconds: float = 0
-    """The mean replica's, for replies that have not begun."""
+    """The mean replica's prefill of replies that have not begun."""
     prefill_again_seconds: float = 0
-    """The mean replica's, for begun replies, after an update or an eviction."""
+    """The mean replica's prefill of begun replies, after an update or a preemption."""
     busiest_prefill_seconds: float = 0
-    """Of both kinds."""
+    """The prefill of both kinds on each chunk's busiest replica."""
     busiest_prefill_again_seconds: float = 0
 
 
@@ -60,7 +60,7 @@ class Work:
 class _OpenTask:
     """A task under way."""
 
-    serial: int
+    task_id: int
     branches_left: int
     final_groups: int
     requests: int = 0
@@ -88,10 +88,10 @@ class _OpenCall:
 
 
 class Simulation:
-    """Open tasks on one scheduler. `work` holds what they have cost so far."""
+    """Runs invented tasks on one scheduler. `work` holds what they have cost so far."""
 
     def __init__(self, shapes: Shapes, costs: Costs, resolution: int) -> None:
-        """The longest sequence has at most `resolution` simulated tokens."""
+        """Scales `shapes` down, so that a sequence has at most `resolution` simulated tokens."""
         self.work = Work()
         self.open_tasks = 0
         self.version = 0
@@ -102,16 +102,18 @@ class Simulation:
         self._costs = costs
         self._scheduler = Scheduler(self._shapes, costs.shares_reads)
         self._calls: dict[RequestKey, _OpenCall] = {}
-        self._serials = itertools.count()
+        self._task_ids = itertools.count()
         self._next_token = 0
 
     def open(self, task: InventedTask) -> None:
+        """Opens a task, and submits the first stage of each of its branches."""
         self.open_tasks += 1
-        opened = _OpenTask(next(self._serials), len(task.branches), task.final_groups)
+        opened = _OpenTask(next(self._task_ids), len(task.branches), task.final_groups)
         for stages in task.branches:
             self._next_stage(_OpenBranch(opened, iter(stages), self._new_tokens(1)))
 
     def update(self) -> None:
+        """Acts as a weight update does: it raises the version and empties the cache."""
         self.version += 1
         self._scheduler.forget_cache()
 
@@ -134,7 +136,7 @@ class Simulation:
             self._end_reply(sequence.request)
 
     def _decode(self, sequences: list[Sequence], ended: list[Sequence]) -> list[Sequence]:
-        """Returns those that go on after one more token, and adds the others to `ended`."""
+        """Returns the sequences that go on after one more token, and adds the rest to `ended`."""
         going_on = []
         for sequence in sequences:
             call, tokens = self._calls[sequence.request.key], sequence.reply.tokens
@@ -150,6 +152,7 @@ class Simulation:
         return going_on
 
     def _end_reply(self, request: Request) -> None:
+        """Notes that a reply has ended. The last of a stage starts the branch's next stage."""
         call = self._calls[request.key]
         call.replies_left -= 1
         if call.replies_left:
@@ -162,6 +165,7 @@ class Simulation:
             self._next_stage(call.branch)
 
     def _next_stage(self, branch: _OpenBranch) -> None:
+        """Submits a branch's next calls or, if it has none, ends it and perhaps its task."""
         task, calls = branch.task, next(branch.stages, [])
         branch.calls_left = len(calls)
         for call in calls:
@@ -173,9 +177,10 @@ class Simulation:
                 self.work.groups += task.final_groups
 
     def _submit(self, call: Call, branch: _OpenBranch) -> None:
+        """Adds a sequence to the scheduler for each of a call's replies."""
         task, count = branch.task, len(call.replies)
         token = branch.token if call.in_conversation else self._new_tokens(count)
-        key = task.serial, task.requests
+        key = task.task_id, task.requests
         task.requests += 1
         prompt = (token,) * self._coarse(call.prompt)
         request = Request(key, "role", prompt, count, 0, self._coarse(call.max_tokens))
@@ -189,9 +194,11 @@ class Simulation:
         return self._next_token - count
 
     def _coarse(self, tokens: int) -> int:
+        """Returns how many simulated tokens stand for `tokens` real ones; at least 1."""
         return max(1, round(tokens / self._unit))
 
     def _count_prefills(self, plans: list[Plan]) -> None:
+        """Adds the time of the plans' prefills to `work`."""
         first, again = [0.0] * len(plans), [0.0] * len(plans)
         for replica, plan in enumerate(plans):
             for prefill in plan.prefills:
@@ -208,6 +215,7 @@ class Simulation:
         return (end - start) * self._costs.prefill_token + pairs * self._costs.prefill_pair
 
     def _count_decode_step(self, running: list[list[Sequence]]) -> None:
+        """Adds to `work` one simulated token of decoding for each replica's `running` sequences."""
         work, unit, count = self.work, self._unit, sum(map(len, running))
         page_size, shares_reads = self._shapes.page_size, self._costs.shares_reads
         reads = [unit * tokens_read(sequences, page_size, shares_reads) for sequences in running]
@@ -241,7 +249,7 @@ def simulate_updates(
             while simulation.open_tasks:
                 simulation.step()
         else:
-            _play_until_due(simulation, tasks, config, backlog)
+            _roll_out_until_due(simulation, tasks, config, backlog)
             backlog += simulation.work.groups - config.groups_per_update
         simulation.update()
         yield simulation.work
@@ -268,7 +276,7 @@ def steady_state(
 def simulate_evaluation(
     simulation: Simulation, tasks: Iterable[InventedTask], max_open_tasks: int
 ) -> Work:
-    """Returns the work of playing `tasks` to their end, with no update."""
+    """Returns the work of rolling out `tasks` to their end, with no update."""
     waiting = collections.deque(tasks)
     while waiting or simulation.open_tasks:
         while waiting and simulation.open_tasks < max_open_tasks:
@@ -277,11 +285,12 @@ def simulate_evaluation(
     return simulation.work
 
 
-def _play_until_due(
+def _roll_out_until_due(
     simulation: Simulation, tasks: Iterator[InventedTask], config: PipelineConfig, backlog: int
 ) -> None:
+    """Steps until `Pipeline` would update, given a `backlog` of groups that are already queued."""
     work, wanted = simulation.work, config.groups_per_update
-    interrupts = config.segment_tokens > 0 and config.max_staleness > 0
+    partial_rollouts = config.segment_tokens > 0 and config.max_staleness > 0
 
     def may_update() -> bool:
         versions = simulation.begun().values()
@@ -289,20 +298,21 @@ def _play_until_due(
             return True
         segment_passed = work.decode_steps == 0 or work.decode_steps >= config.segment_tokens
         too_stale = simulation.version - min(versions) >= config.max_staleness
-        return interrupts and segment_passed and not too_stale
+        return partial_rollouts and segment_passed and not too_stale
 
     while True:
         ready = backlog + work.groups
         if ready >= wanted and may_update():
             return
-        if ready < (2 * wanted if interrupts else wanted):
+        if ready < (2 * wanted if partial_rollouts else wanted):
             _open_tasks(simulation, tasks, config)
-        simulation.step(start_new=interrupts or ready < wanted)
+        simulation.step(start_new=partial_rollouts or ready < wanted)
 
 
 def _open_tasks(
     simulation: Simulation, tasks: Iterator[InventedTask], config: PipelineConfig
 ) -> None:
+    """Opens tasks until `--max_open_tasks` are open."""
     while simulation.open_tasks < config.max_open_tasks:
         simulation.open(next(tasks))
 

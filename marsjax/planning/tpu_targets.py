@@ -10,12 +10,12 @@ from jax.experimental import topologies
 
 from marsjax.errors import MarsjaxError, first_line, require
 
-_FLAT = "1x1 2x2 2x4 4x4 4x8 8x8 8x16 16x16".split()
-_CUBIC = "2x2x1 2x2x2 2x2x4 2x4x4 4x4x4 4x4x8 4x8x8 8x8x8 8x8x16".split()
+_SHAPES_2D = "1x1 2x2 2x4 4x4 4x8 8x8 8x16 16x16".split()
+_SHAPES_3D = "2x2x1 2x2x2 2x2x4 2x4x4 4x4x4 4x4x8 4x8x8 8x8x8 8x8x16".split()
 
 
 def parse_topology(name: str) -> tuple[str, str]:
-    """The generation and shape of "v6e:4x8", or of one of Cloud's names, such as "v6e-32"."""
+    """Returns the generation and shape of "v6e:4x8", or of a Cloud name such as "v6e-32"."""
     match = re.fullmatch(r"(v4|v5e|v5litepod|v5p|v6e)([:-])([0-9x]+)", name.strip().lower())
     require(
         match,
@@ -24,12 +24,12 @@ def parse_topology(name: str) -> tuple[str, str]:
     )
     assert match
     generation, by_shape, size = match[1].replace("v5litepod", "v5e"), match[2] == ":", match[3]
-    cubic = generation in ("v4", "v5p")
-    # Cloud's names count cores, of which these chips have two.
-    named = {
-        shape if by_shape else str((1 + cubic) * math.prod(map(int, shape.split("x")))): shape
-        for shape in (_CUBIC if cubic else _FLAT)
-    }
+    is_3d = generation in ("v4", "v5p")
+    cores_per_chip = 2 if is_3d else 1  # Cloud's names count cores
+    named = {}
+    for shape in _SHAPES_3D if is_3d else _SHAPES_2D:
+        chips = math.prod(int(side) for side in shape.split("x"))
+        named[shape if by_shape else str(cores_per_chip * chips)] = shape
     require(size in named, f"--topology={name}: the sizes of {generation} are {', '.join(named)}")
     return generation, named[size]
 

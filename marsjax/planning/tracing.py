@@ -16,6 +16,10 @@ from marsjax.sampler import programs as sampler
 
 
 def trace_programs(spec: EngineSpec, mini_batches: int) -> dict[str, jax.stages.Traced]:
+    """Returns each of the learner's and the sampler's programs, traced, by name.
+
+    "score" is there only if an update needs old or reference log-probs.
+    """
     learning, sampling = spec.learner, spec.sampler
     model, mesh, shapes = learning.model, learning.mesh, sampling.shapes
 

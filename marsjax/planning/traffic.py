@@ -35,9 +35,12 @@ class Load(NamedTuple):
     least: float
     """The bytes that it cannot avoid moving."""
     repeats: Mapping[str, float] = {}
+    """The trips of each loop that depends on the data, by its named scope."""
     kernels: Mapping[str, Callable[[Instruction], float]] = {}
+    """A function for each Mosaic kernel, by name, that gives the bytes of one call."""
 
     def bytes_moved(self, module: Module) -> float:
+        """Returns the bytes that the compiled program reads and writes on this input."""
         return module.bytes_moved(self.repeats, self.kernels)
 
 
@@ -69,11 +72,11 @@ def _decode_load(spec: EngineSpec, system: System) -> Load:
     slots, scheduler, rng = shapes.slot_buckets[-1], Scheduler(shapes), np.random.default_rng(0)
     tasks, sequences = workloads.training_tasks(system, workloads.uniform), 0
     calls = (call for task in tasks for stage in task.branches[0] for call in stage)
-    for serial, call in enumerate(calls):
+    for task_id, call in enumerate(calls):
         if sequences >= slots:
             break
         prompt, age = rng.integers(2**20, size=call.prompt), int(rng.integers(call.max_tokens))
-        request = Request((serial, 0), "role", tuple(prompt.tolist()), 1, 0, call.max_tokens)
+        request = Request((task_id, 0), "role", tuple(prompt.tolist()), 1, 0, call.max_tokens)
         for sample_index in np.flatnonzero(np.array(call.replies) > age).tolist():
             scheduler.add(Sequence(request, sample_index, Reply([sample_index] * age)))
             sequences += 1
@@ -96,9 +99,12 @@ def _decode_load(spec: EngineSpec, system: System) -> Load:
 def _prefill_load(spec: EngineSpec) -> Load:
     """Returns the load of one whole call, which ends halfway through the longest sequence."""
     shapes, setup = spec.sampler.shapes, spec.sampler
-    tokens, longest = shapes.prefill_buckets[-1], shapes.pages_per_sequence * shapes.page_size
-    queries = min(tokens, longest)
-    context = max(queries, longest // 2)
+    tokens, max_sequence_tokens = (
+        shapes.prefill_buckets[-1],
+        shapes.pages_per_sequence * shapes.page_size,
+    )
+    queries = min(tokens, max_sequence_tokens)
+    context = max(queries, max_sequence_tokens // 2)
     command = commands.empty_prefill(shapes, tokens)
     lengths, starts, table = command.kv_lengths[0], command.query_starts[0], command.page_table[0]
     lengths[0], starts[1:], table[0] = context, queries, np.arange(table.shape[1]) + 1
@@ -117,7 +123,7 @@ def _paged(
     """Returns the work of the sampler's layers, from paged attention's own plan."""
     setup, kernel = spec.sampler, spec.sampler.attention
     plan = jax.jit(plan_attention, static_argnums=(3, 4))(lengths, table, starts, tokens, kernel)
-    kernels = _grouped_product_kernels(spec)
+    kernels = _grouped_matmul_kernels(spec)
     if kernel.backend not in HOPPER:
         blocks = plan.tiles.positions.max(1) // (kernel.block_pages * setup.shapes.page_size) + 1
         shared = 0
@@ -165,14 +171,14 @@ def _learner_loads(spec: EngineSpec, system: System) -> tuple[Load, Load]:
         own_blocks = call.results[0].bytes * (1 if call.mosaic_kernel == names[0] else 2)
         return streamed * setup.dtype.itemsize + own_blocks + call.bytes
 
-    kernels = _grouped_product_kernels(spec) | dict.fromkeys(names, tree_attention)
+    kernels = _grouped_matmul_kernels(spec) | dict.fromkeys(names, tree_attention)
     layer_inputs = setup.model.layers * length * setup.model.hidden_size * setup.dtype.itemsize
     # Both passes read the weights, the sum is read and written, and each layer's input is kept.
     least = 2 * (held.sampler_weights + held.gradient + layer_inputs / tensor)
     return Load(least, repeats, kernels), Load(held.sampler_weights, repeats, kernels)
 
 
-def _grouped_product_kernels(spec: EngineSpec) -> _Kernels:
+def _grouped_matmul_kernels(spec: EngineSpec) -> _Kernels:
     """Returns the bytes of the experts' kernels, if tokens choose their experts at random."""
     if spec.sampler.experts_backend not in HOPPER:
         return {}
@@ -187,7 +193,7 @@ def _grouped_product_kernels(spec: EngineSpec) -> _Kernels:
         groups_in_use = groups * (1 - (1 - 1 / groups) ** own)
         return own + groups_in_use * (block - 1)
 
-    def product(call: Instruction) -> float:
+    def matmul(call: Instruction) -> float:
         (rows, inputs), outputs = call.operands[-2].results[0].shape, call.results[0].shape[1]
         block, width = experts_hopper.matmul_tile(rows, groups, outputs)
         tiles = rows_read(rows, block) / block * outputs / width
@@ -201,4 +207,4 @@ def _grouped_product_kernels(spec: EngineSpec) -> _Kernels:
             tiles * rows_read(rows, experts_hopper.ROWS) * (height + width) * itemsize + call.bytes
         )
 
-    return {"grouped_product": product, "grouped_product_gradient": gradient}
+    return {"grouped_product": matmul, "grouped_product_gradient": gradient}

@@ -11,7 +11,7 @@ from marsjax.systems.research import Research
 from marsjax.systems.svc import SolverVerifierCorrector
 
 DrawLength = Callable[[np.random.Generator, int], int]
-"""Returns a number of tokens from 1 to a limit."""
+"""A function that draws a number of tokens, from 1 to a limit."""
 
 _DEFAULT_GROUP_SIZE = 8
 _QUESTION_SHARE = 8  # MARS opens with 3,072 tokens, about an eighth of a conversation's limit
@@ -77,6 +77,7 @@ def evaluation_tasks(system: System, draw: DrawLength, count: int) -> list[Inven
 
 
 def _stages(system: System) -> list[list[Role]]:
+    """Returns the roles that a task calls, stage by stage."""
     if isinstance(system, SolverVerifierCorrector):
         one_round = [[system.verifier] * system.picks, [system.corrector] * system.picks]
         return [[system.solver], *one_round * system.rounds]
@@ -84,6 +85,7 @@ def _stages(system: System) -> list[list[Role]]:
 
 
 def _call(role: Role, replies: int, draw: DrawLength, rng: np.random.Generator) -> Call:
+    """Returns a request of this role, with drawn lengths for its prompt and its `replies`."""
     prompt = draw(rng, role.max_prompt_tokens)
     return Call(prompt, [draw(rng, role.max_tokens) for _ in range(replies)], role.max_tokens)
 

@@ -24,9 +24,9 @@ COSTS = Costs(
 CHIP = Chip(memory=2**30, flops=1e9, bandwidth=1e9)
 
 
-def simulation_of(replicas, costs=COSTS, longest=64, resolution=64):
+def simulation_of(replicas, costs=COSTS, max_sequence_tokens=64, resolution=64):
     config = SamplerConfig(slots=8, decode_steps=2, page_size=2)
-    return Simulation(plan_shapes(config, replicas, longest, 10**6), costs, resolution)
+    return Simulation(plan_shapes(config, replicas, max_sequence_tokens, 10**6), costs, resolution)
 
 
 def task_of(prompt, *replies):
