@@ -51,7 +51,7 @@ from marsjax.sampler.sampler import Sampler
 GROUP_SIZE, TIMED_CHUNKS, GENERATE_SECONDS = 8, 4, 90
 PARTS = "transformers", "kernels", "run"
 MOST_GAP = {"float32": 1e-4, "bfloat16": 3e-2, "float8_e4m3fn": 1e-1}
-"""Of the mean gap between the sampler's log-probs and the learner's, by the cache's type."""
+"""The largest mean gap allowed between the sampler's and learner's log-probs, by cache dtype."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,14 +62,15 @@ class Size:
     hidden: int
     vocab: int
     prompt: int
-    """Tokens in each group's prompt. A reply may be as long."""
+    """The tokens in each group's prompt. A reply may be as long."""
     trained_groups: int
-    """On each replica."""
+    """The groups on each replica in the timed update."""
     kernels: KernelSizes
     flags: tuple[str, ...] = ()
 
     @property
     def model(self) -> dict[str, Any]:
+        """The model's config.json."""
         return {
             "model_type": "qwen3",
             "vocab_size": self.vocab,
@@ -96,7 +97,7 @@ SIZES = {
 
 
 def time_transformers(size: Size) -> dict[str, Any] | None:
-    """Returns its decoding rate. It must come before JAX takes the card."""
+    """Returns transformers' decoding rate, or None. It must run before JAX takes the card."""
     if not importlib.util.find_spec("torch") or environment.has_tpu():
         return None
     script = Path(__file__).with_name("transformers_generate.py")
@@ -117,6 +118,7 @@ def time_transformers(size: Size) -> dict[str, Any] | None:
 
 
 def plan_run(size: Size, flags: list[str]) -> tuple[TrainConfig, EngineSpec]:
+    """Returns the config and engine spec of a run of this size, whose replies never end early."""
     limits = [
         f"--{role}_{limit}={size.prompt}"
         for role in ("solver", "verifier", "corrector")
@@ -156,16 +158,17 @@ def check_kernels(size: Size, spec: EngineSpec) -> dict[str, dict[str, Any]]:
 
 
 def measure_chip(size: Size, dtype: Any) -> Chip:
-    """Returns one device's rates at a large matrix product, and at reading memory."""
+    """Returns one device's rates at a large matmul, and at reading memory."""
     side = 4 * size.hidden
     square = jax.random.normal(jax.random.key(0), (side, side), dtype)
     long = jnp.ones((32 * side, 4096), jnp.float32)
-    product, total = jax.jit(jnp.matmul), jax.jit(jnp.sum)
-    flops = 2 * side**3 / best_seconds(lambda: product(square, square))
+    matmul, total = jax.jit(jnp.matmul), jax.jit(jnp.sum)
+    flops = 2 * side**3 / best_seconds(lambda: matmul(square, square))
     return Chip(0, flops, long.nbytes / best_seconds(lambda: total(long)))
 
 
 def random_weights(spec: EngineSpec) -> Weights:
+    """Returns random weights in the learner's dtypes and shardings."""
     like = spec.learner.weights
 
     @functools.partial(jax.jit, out_shardings={name: w.sharding for name, w in like.items()})
@@ -184,11 +187,13 @@ def decode_with_a_full_cache(
 ) -> tuple[dict[str, float], list[Sample]]:
     """Returns the figures, and one group. Replies resume from random tokens that fill the cache."""
     shapes, held, rng = spec.sampler.shapes, spec.memory, np.random.default_rng(0)
-    new_tokens, room = (1 + TIMED_CHUNKS) * shapes.decode_steps, shapes.pages * shapes.page_size
+    new_tokens, capacity = (1 + TIMED_CHUNKS) * shapes.decode_steps, shapes.pages * shapes.page_size
     spare = new_tokens + 2 * shapes.page_size
-    groups = min(shapes.slot_buckets[-1] // GROUP_SIZE, room // (size.prompt + GROUP_SIZE * spare))
+    groups = min(
+        shapes.slot_buckets[-1] // GROUP_SIZE, capacity // (size.prompt + GROUP_SIZE * spare)
+    )
     require(groups, "the slots or the cache cannot hold one group")
-    begun = min((room // groups - size.prompt) // GROUP_SIZE - spare, size.prompt - new_tokens)
+    begun = min((capacity // groups - size.prompt) // GROUP_SIZE - spare, size.prompt - new_tokens)
 
     def random_tokens(count: int) -> list[int]:
         return rng.integers(size.vocab, size=count).tolist()
@@ -210,14 +215,15 @@ def decode_with_a_full_cache(
     figures = {
         "context": size.prompt + reply,
         "replies": groups * GROUP_SIZE * shapes.replicas,
-        "cache_share": cached / room,
+        "cache_share": cached / capacity,
         "tokens_per_second": counts["decoded_tokens"] / seconds,
         "bytes_a_step": estimates.weight_bytes_read(spec, 1) + cached * held.cache_token,
     }
     return figures, [as_sample(prompts[0, 0], r, n) for n, r in enumerate(finished[0, 0])]
 
 
-def as_sample(prompt: tuple[int, ...], reply: Reply, member: int) -> Sample:
+def as_sample(prompt: tuple[int, ...], reply: Reply, sample_index: int) -> Sample:
+    """Returns a reply as a sample to train on. Odd and even samples get opposite advantages."""
     return Sample(
         role="solver",
         tokens=np.array([*prompt, *reply.tokens]),
@@ -225,8 +231,8 @@ def as_sample(prompt: tuple[int, ...], reply: Reply, member: int) -> Sample:
         logprobs=np.array(reply.logprobs),
         versions=np.array(reply.versions),
         temperatures=np.ones(len(reply.tokens)),
-        reward=member % 2,
-        advantage=member % 2 * 2 - 1,
+        reward=sample_index % 2,
+        advantage=sample_index % 2 * 2 - 1,
     )
 
 
@@ -285,6 +291,7 @@ def measure_run(size: Size, config: TrainConfig, spec: EngineSpec) -> dict[str, 
 
 
 def main() -> int:
+    """Runs the chosen parts, and returns 0 if every check passed and 1 otherwise."""
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--size", choices=SIZES, help="by default full, and small on a CPU")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)

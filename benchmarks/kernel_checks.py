@@ -23,9 +23,9 @@ class KernelSizes(NamedTuple):
     context: int
     slots: int
     tokens: int
-    """In a call of prefill, of the experts and of the loss."""
+    """The tokens in a call of prefill, of the experts and of the loss."""
     experts: tuple[int, int, int, int]
-    """How many, how many for a token, and the two sides of one."""
+    """The count of experts, the count for each token, and an expert's two sides."""
     against: str
     """What attention is held against in float32. The plain reference suits only short contexts."""
 
@@ -39,6 +39,7 @@ class Kernel(NamedTuple):
     baseline: str = "xla"
 
     def measure(self) -> dict[str, Any]:
+        """Returns the back end's error, and its milliseconds beside the baseline's."""
         case = self.case()
         return {
             "backend": self.backend,
@@ -89,11 +90,17 @@ def kernels(model: ModelConfig, sizes: KernelSizes, dtype: Any) -> Iterator[tupl
         "reference",
     )
     yield "experts", experts
-    loss = choose_kernel("auto", mesh, model.hidden_size, dtype).backend
-    yield "loss", Kernel(loss, lambda: _loss_case(model, sizes.tokens, dtype), *["reference"] * 2)
+    loss = Kernel(
+        choose_kernel("auto", mesh, model.hidden_size, dtype).backend,
+        lambda: _loss_case(model, sizes.tokens, dtype),
+        against="reference",
+        baseline="reference",
+    )
+    yield "loss", loss
 
 
 def _loss_case(model: ModelConfig, tokens: int, dtype: Any) -> checks.Case:
+    """Returns the fused loss and its gradients, on tokens of which a tenth are masked."""
     rng, shape = np.random.default_rng(0), (1, tokens)
     vocab_size = model.vocab_size - 100  # as where a tokenizer has fewer tokens than the matrix
     temperature, active = rng.uniform(0.6, 1.2, shape), rng.random(shape) < 0.9

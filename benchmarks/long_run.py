@@ -27,11 +27,13 @@ from marsjax.commands.train import TrainingRun
 
 
 def resident_mib() -> float:
+    """Returns this process's resident memory, in MiB."""
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     return round(pages * resource.getpagesize() / 2**20, 1)
 
 
 def main() -> None:
+    """Trains, and prints the memory at every 50th step and what compiled after each step."""
     training = TrainingRun(training_flags(sys.argv[1:]), jax.devices())
     rows, append = training.folder.rows("metrics.jsonl"), training.folder.append
     compiled: dict[int, list[str]] = collections.defaultdict(list)

@@ -41,6 +41,7 @@ EVERY_OPTION = Objective(kl_weight=0.1, entropy_bonus=0.01, importance_cap=2, ma
 
 
 def fused_loss(kernel: LossKernel, hidden: Any, matrix: Any, *columns: Any) -> jax.Array:
+    """Returns the GRPO loss with every option on, through the fused kernel."""
     tokens, temperature, targets = columns
     results = token_logprobs(
         hidden, matrix, tokens, temperature, targets.weight != 0, len(matrix), kernel
@@ -49,11 +50,14 @@ def fused_loss(kernel: LossKernel, hidden: Any, matrix: Any, *columns: Any) -> j
 
 
 def plain_log_sum_exp(hidden: Any, matrix: Any, *columns: Any) -> jax.Array:
+    """Returns the sum of the logits' log-sum-exps: the least that an unfused loss computes."""
     logits = jnp.einsum("rsd,vd->rsv", hidden, matrix, preferred_element_type=jnp.float32)
     return jax.nn.logsumexp(logits, -1).sum()
 
 
 def arguments(mesh: Mesh, size: argparse.Namespace) -> tuple[Any, ...]:
+    """Returns the shapes and shardings of either loss's arguments."""
+
     def column(dtype: Any, *more: int) -> Any:
         shape = meshes.batch_shards(mesh), size.tokens, *more
         return jax.ShapeDtypeStruct(shape, dtype, sharding=meshes.batch_sharding(mesh))
@@ -66,7 +70,7 @@ def arguments(mesh: Mesh, size: argparse.Namespace) -> tuple[Any, ...]:
 
 
 def multiply_adds(jaxpr: Any) -> int:
-    """In every matrix product of a program, with each kernel's counted for its whole grid."""
+    """Returns the multiply-adds of a program's matmuls, with a kernel's over its whole grid."""
     total = 0
     for equation in jaxpr.eqns:
         inner = sum(map(multiply_adds, jaxprs_in_params(equation.params)))
@@ -81,6 +85,7 @@ def multiply_adds(jaxpr: Any) -> int:
 
 
 def measure(loss: Callable[..., jax.Array], mesh: Mesh, size: argparse.Namespace) -> dict[str, Any]:
+    """Compiles a loss and its gradients, and returns its memory, multiply-adds and kernel count."""
     traced = jax.jit(jax.value_and_grad(loss, (0, 1))).trace(*arguments(mesh, size))
     compiled = traced.lower().compile()
     memory: Any = compiled.memory_analysis()
@@ -93,12 +98,13 @@ def measure(loss: Callable[..., jax.Array], mesh: Mesh, size: argparse.Namespace
 
 
 def measure_chip(chip: str, size: argparse.Namespace) -> dict[str, Any]:
+    """Returns the fused loss's figures on one kind of TPU and, if asked, the plain loss's."""
     devices = compile_only_tpus(TOPOLOGIES[chip])
     shape = {"fsdp": 2, "tensor": 2} if size.sharded else {}
     mesh = meshes.make_mesh(shape, devices[: math.prod(shape.values())])
     kernel = choose_kernel("auto", mesh, size.hidden, size.dtype)
     fused = measure(functools.partial(fused_loss, kernel), mesh, size)
-    # A product spans whole tiles, so the last tile's spare rows are given apart.
+    # A matmul spans whole tiles, so the last tile's spare rows are given apart.
     vocab = size.vocab // mesh.shape["tensor"]
     tiles = -(-vocab // kernel.tiles.vocab)
     tokens = size.tokens + -size.tokens % kernel.tiles.tokens
@@ -123,6 +129,7 @@ def measure_chip(chip: str, size: argparse.Namespace) -> dict[str, Any]:
 
 
 def main() -> None:
+    """Prints a line for each chip, and then all the figures as JSON."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chips", nargs="+", choices=TOPOLOGIES, default=list(TOPOLOGIES))
     parser.add_argument("--tokens", type=int, default=16_384)

@@ -31,13 +31,17 @@ def _math_verify(response: str, reference: str) -> bool:
 
 @functools.cache
 def _process() -> multiprocessing.pool.Pool:
+    """Returns a pool of one process, which has already loaded Math-Verify."""
     pool = multiprocessing.get_context("spawn").Pool(1, logging.disable)
     pool.apply(_math_verify, ("1", "1"))  # starting is not charged to an answer
     return pool
 
 
 def math_verify_alone(response: str, reference: str) -> bool:
-    """In a process that is killed after 5 seconds, since a power tower would never end."""
+    """Returns Math-Verify's own verdict, or False after 5 seconds.
+
+    It runs in a process that can be killed, since a power tower would never end.
+    """
     try:
         return _process().apply_async(_math_verify, (response, reference)).get(5)
     except multiprocessing.TimeoutError:
@@ -53,10 +57,12 @@ GRADERS: dict[str, Callable[[str, str], bool]] = {
 
 
 def read(path: Path) -> list[dict[str, Any]]:
+    """Returns the rows of a JSON Lines file."""
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
 def graded(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Returns the rows, each with every grader's verdict under that grader's name."""
     return [
         row | {name: grader(row["response"], row["reference"]) for name, grader in GRADERS.items()}
         for row in rows
@@ -64,6 +70,7 @@ def graded(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def report(kind: str, rows: list[dict[str, Any]]) -> None:
+    """Prints how many rows each grader got right, and how many it wrongly accepted."""
     scores = {
         name: {
             "right": sum(row[name] == row["correct"] for row in rows),
@@ -75,6 +82,7 @@ def report(kind: str, rows: list[dict[str, Any]]) -> None:
 
 
 def main() -> None:
+    """Prints the scores for each kind of case and for GSM8K, and then the grader's speed."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", type=Path)
     parser.add_argument("gsm8k", type=Path, nargs="?")

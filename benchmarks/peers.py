@@ -57,6 +57,7 @@ WORDS = (
 
 
 def python_for(trainer: str, environments: Path) -> Path:
+    """Returns the interpreter of a trainer's environment, which it installs on first use."""
     if trainer == "marsjax":
         return Path(sys.executable)
     python = environments / trainer / "bin/python"
@@ -69,13 +70,17 @@ def python_for(trainer: str, environments: Path) -> Path:
 
 
 def find_python(version: str) -> str:
+    """Returns the path of this Python version, under pyenv or on PATH. Exits if there is none."""
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
     found = [*pyenv.glob(f"versions/{version}.*/bin/python"), shutil.which(f"python{version}")]
     return str(found[0] or sys.exit(f"Python {version} is neither on PATH nor under pyenv"))
 
 
 def endless_copy(model: Model, folder: Path) -> Path:
-    """Its end and padding tokens are from the model's code training, and never come up in prose."""
+    """Writes to `folder` a copy of the model whose replies never end early, and returns it.
+
+    Its end and padding tokens are from the model's code training, and never come up in prose.
+    """
     end, padding = "<jupyter_script>", "<empty_output>"
     end_id, padding_id = model.tokenizer.convert_tokens_to_ids([end, padding])
     folder.mkdir()
@@ -98,7 +103,7 @@ def endless_copy(model: Model, folder: Path) -> Path:
 
 
 def make_work(model: Model, folder: Path, shape: str, steps: int) -> Work:
-    """The prompts have only the template's first three tokens in common."""
+    """Returns the work of one shape, whose prompts share only the template's first 3 tokens."""
     prompt_tokens, new_tokens = SHAPES[shape]
     rng, instructions, prompts = random.Random(0), [], []
     for index in range(PROMPTS * steps):
@@ -117,6 +122,7 @@ def make_work(model: Model, folder: Path, shape: str, steps: int) -> Work:
 
 
 def measure(python: Path, trainer: str, work: Work, scratch: Path) -> dict[str, Any]:
+    """Runs one trainer in its own process, and returns its steps' seconds and its peak memory."""
     (scratch / "work.json").write_text(json.dumps(dataclasses.asdict(work)))
     command = [python, "-m", f"benchmarks.trainers.with_{trainer}", scratch / "work.json"]
     cold = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}  # a first step compiles
@@ -130,6 +136,7 @@ def measure(python: Path, trainer: str, work: Work, scratch: Path) -> dict[str, 
 
 
 def main() -> None:
+    """Prints each trainer's times on each shape, and then the peers' ratios as JSON."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--trainers", nargs="+", choices=SETTINGS, default=list(SETTINGS))

@@ -57,16 +57,22 @@ COMMON = [
 
 
 def is_right(text: str, answers: Sequence[str]) -> bool:
+    """Returns the first of `CoinChat`'s coin flips, as a grader's verdict."""
     return text.startswith("1")
 
 
 class CoinChat(Chat):
+    """A chat format that reads any reply as two coin flips: its correctness and its verdict."""
+
     def read(self, tokens: Sequence[int], opening: str = "") -> tuple[str, str]:
+        """Returns no thinking, and a text that follows from a checksum of the tokens."""
         coins = zlib.crc32(bytes(tokens))
         return "", f"{coins & 1}\nVerdict: {['Correct', 'Incorrect'][coins >> 1 & 1]}"
 
 
 class LongTailed(Sampler):
+    """A sampler whose replies end at log-normal lengths, drawn from their requests' seeds."""
+
     def _sequence(self, request: Request, sample_index: int, reply: Reply) -> Decoding:
         drawn = np.random.default_rng([request.seed, sample_index]).lognormal(np.log(MEDIAN), SIGMA)
         length = int(np.clip(round(drawn), 1, LONGEST))
@@ -78,6 +84,7 @@ class LongTailed(Sampler):
 
 
 def measure(flags: list[str]) -> dict[str, float]:
+    """Trains with these flags, and returns the costs of 1,000 trained tokens and other figures."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         run: Any = TrainingRun(training_flags([*flags, f"--run_dir={folder}"]), jax.devices()[:1])
         device, chat = run.engine.worker.sampling, run._chat
@@ -103,6 +110,7 @@ def measure(flags: list[str]) -> dict[str, float]:
 
 
 def main() -> None:
+    """Prints a line for each mode, and then all the figures as JSON."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--updates", type=int, default=4)
     options, more = parser.parse_known_args()

@@ -22,6 +22,7 @@ GRADERS: dict[str, Callable[[str, tuple[str, ...]], bool]] = {
 
 
 def main() -> None:
+    """Prints each grader's agreement with the human verdicts, as a line of JSON."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("verdicts", type=Path)
     parser.add_argument("questions", type=Path)

@@ -42,7 +42,7 @@ class Case(NamedTuple):
     device_kind: str
     devices: int
     cache_tokens: int
-    """What one replica's memory affords."""
+    """The tokens of KV cache that one replica's memory affords."""
 
 
 # A TPU's cache is from docs/performance.md. A card's is what the state and the weights leave.
@@ -129,6 +129,7 @@ def measure(
 def _costs(
     model: ModelConfig, case: Case, mesh: dict[str, int], shares_reads: bool
 ) -> simulation.Costs:
+    """Returns one replica's costs on the case's chip, with bfloat16 weights and cache."""
     weights = 0.0
     for shape in weight_shapes(model).values():
         of_experts = len(shape) == 4
@@ -142,6 +143,7 @@ def _costs(
 
 
 def main() -> None:
+    """Prints a line for each case, and then all the figures as JSON."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="Run the cases whose names contain this.")
     parser.add_argument("--seed", type=int, default=0)

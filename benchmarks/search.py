@@ -28,7 +28,10 @@ VOCABULARY, PASSAGE_WORDS, QUERY_WORDS, QUERIES = 200_000, 100, 8, 1000
 
 
 def scale(passages: int, folder: Path) -> dict[str, float]:
-    """Words follow Zipf's law, and none is a stop word, so queries meet very long posting lists."""
+    """Returns the time and memory of indexing generated passages, and the time of a query.
+
+    Words follow Zipf's law, and none is a stop word, so queries meet very long posting lists.
+    """
     rng, queries = np.random.default_rng(0), []
     words = np.array([f"w{rank}" for rank in range(VOCABULARY)], object)
     chances = 1 / np.arange(1, VOCABULARY + 1)
@@ -59,7 +62,7 @@ def scale(passages: int, folder: Path) -> dict[str, float]:
 
 
 def recall(questions: Path, corpora: list[Path], folder: Path) -> dict[str, float]:
-    """The share of a question's supporting titles among the first 10 passages that it finds."""
+    """Returns the mean share of a question's supporting titles among its first 10 passages."""
     (folder / "corpus").mkdir()
     for path in corpora:
         (folder / "corpus" / path.name).symlink_to(path.resolve())
@@ -76,6 +79,7 @@ def recall(questions: Path, corpora: list[Path], folder: Path) -> dict[str, floa
 
 
 def main() -> None:
+    """Prints the chosen measurement as JSON."""
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("scale").add_argument("--passages", type=int, default=1_000_000)

@@ -26,7 +26,10 @@ SWAPPED: dict[str, str] = {}
 
 
 class Swapping(Research):
+    """The research system. It records its readers' notes, or uses `SWAPPED` once that is set."""
+
     async def evaluate(self, ctx: Context, task: Task) -> dict[str, float | str | None]:
+        """Returns the usual scores, after noting which question `ctx` belongs to."""
         QUESTIONS[ctx] = task.question
         return await super().evaluate(ctx, task)
 
@@ -50,6 +53,7 @@ def evaluate(arguments: list[str]) -> dict[str, Any]:
 
 
 def main() -> None:
+    """Prints the scores with each question's own notes and with another's, as JSON."""
     own = evaluate(sys.argv[1:])
     for _, alike in itertools.groupby(sorted(WRITTEN), lambda question: question.split()[:-1]):
         order = list(alike)

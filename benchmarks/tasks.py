@@ -28,7 +28,7 @@ FORMATS = "jsonl", "json", "csv", "parquet"
 
 
 def rows(count: int) -> Iterator[dict[str, Any]]:
-    """Distinct questions of about 240 characters, as GSM8K's are, and two other columns."""
+    """Yields distinct questions of about 240 characters, as GSM8K's are, and two other columns."""
     rng = random.Random(0)
     words = 'Mia buys sells apples, "pens" each week and then twice as many for $12.'.split()
     stories = [" ".join(rng.choices(words, k=42)) for _ in range(5000)]
@@ -38,6 +38,7 @@ def rows(count: int) -> Iterator[dict[str, Any]]:
 
 
 def write(path: Path, count: int) -> None:
+    """Writes `count` rows, in the format that the path's suffix names."""
     source = rows(count)
     if path.suffix == ".parquet":
         import pyarrow.parquet
@@ -53,13 +54,15 @@ def write(path: Path, count: int) -> None:
             table.writerow(next(rows(1)))
             table.writerows(row.values() for row in source)
         elif path.suffix == ".json":
-            file.writelines(",["[not n] + json.dumps(row) for n, row in enumerate(source))
+            for index, row in enumerate(source):
+                file.write(("," if index else "[") + json.dumps(row))
             file.write("]")
         else:
             file.writelines(json.dumps(row) + "\n" for row in source)
 
 
 def measure(path: Path) -> dict[str, float]:
+    """Returns the time and the peak memory of loading a task file and taking its digest."""
     wall, cpu = time.monotonic(), time.process_time()
     tasks = load_tasks(path)
     wall, loaded = time.monotonic() - wall, time.process_time()
@@ -75,6 +78,7 @@ def measure(path: Path) -> dict[str, float]:
 
 
 def main() -> None:
+    """Prints the figures of each format and size, each from a process of its own."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
@@ -85,9 +89,11 @@ def main() -> None:
         return
     for kind, count in itertools.product(chosen.formats, chosen.rows):
         with tempfile.TemporaryDirectory() as folder:
-            write(path := Path(folder, f"tasks.{kind}"), count)
+            path = Path(folder, f"tasks.{kind}")
+            write(path, count)
             output = subprocess.check_output([sys.executable, __file__, f"--file={path}"])
-        figures[name := f"{kind}/{count}"] = json.loads(output)
+        name = f"{kind}/{count}"
+        figures[name] = json.loads(output)
         print(name, figures[name], flush=True)
     print(json.dumps(figures))
 

@@ -15,10 +15,11 @@ import transformers
 
 NEW_TOKENS, WARM_UP_TOKENS = 24, 4
 CACHE_SHARE = 0.5
-"""Of the free memory. Its prefill needs the rest, and each reply holds a copy of its prompt."""
+"""The cache's share of free memory. Prefill needs the rest, and each reply copies its prompt."""
 
 
 def main(settings: dict[str, Any], prompt_tokens: int, most_replies: int) -> None:
+    """Prints the rate of decoding, for as many replies as fit, as JSON."""
     on_gpu = torch.cuda.is_available()
     config = transformers.AutoConfig.for_model(**settings)
     with torch.device("cuda" if on_gpu else "cpu"):

@@ -44,18 +44,21 @@ from marsjax.planning.estimates import Lengths, learner_work, samples_of
 
 
 def timed(work: Callable[[], Any]) -> float:
+    """Returns the seconds until `work`'s arrays are ready."""
     started = time.perf_counter()
     jax.block_until_ready(work())
     return time.perf_counter() - started
 
 
 def matmul_rate(count: int = 10) -> float:
+    """Returns XLA's FLOPs a second on a large float32 matmul."""
     matrix, multiply = jnp.ones((2048, 2048)), jax.jit(functools.partial(matmul, "ij,jk->ik"))
     seconds = [timed(lambda: multiply(matrix, matrix)) for _ in range(1 + count)]
     return count * 2 * 2048**3 / sum(seconds[1:])
 
 
 def rate() -> None:
+    """Prints a whole update's useful FLOPs a second, as a share of `matmul_rate`."""
     model, rng = open_model(MODEL), np.random.default_rng(0)
     for shape, (prompt, reply) in SHAPES.items():
         flags = {"model": MODEL, "system": "single", **SETTINGS["marsjax"][shape]}
@@ -71,7 +74,8 @@ def rate() -> None:
         update()
         for _ in range(3):  # in turns, since a shared machine's speed drifts
             before, seconds, after = matmul_rate(), timed(update), matmul_rate()
-            trials.append((useful / seconds / (limit := (before + after) / 2), seconds, limit))
+            limit = (before + after) / 2
+            trials.append((useful / seconds / limit, seconds, limit))
         share, seconds, limit = sorted(trials)[1]
         print(
             f"{shape:6}update {seconds:.2f} s, {useful / seconds / 1e9:.0f} useful GFLOP/s of "
@@ -82,7 +86,10 @@ def rate() -> None:
 
 
 def packing() -> None:
-    """Prompts and replies are log-normal with a sigma of 1, cut at `svc`'s default limits."""
+    """Prints how full the packed rows are, and how much of them is repeated prompts.
+
+    Prompts and replies are log-normal with a sigma of 1, cut at `svc`'s default limits.
+    """
     rng = np.random.default_rng(0)
 
     def draw(median: int, most: int, count: int) -> list[int]:
@@ -95,11 +102,11 @@ def packing() -> None:
             groups = [Lengths(prompt, draw(256, 1024, 8)) for prompt in draw(512, 4608, 32)]
             samples = [sample for each in groups for sample in samples_of(each, rng, 50_000)]
             batches = pack(samples, [1] * len(samples), rows, shards)
-            room = sum(packed.batch.tokens.size for packed in batches)
+            capacity = sum(packed.batch.tokens.size for packed in batches)
             used = sum(packed.used_tokens for packed in batches)
             needed = sum(each.prompt + sum(each.replies) - len(each.replies) for each in groups)
-            fills.append(used / room)
-            repeats.append((used - needed) / room)
+            fills.append(used / capacity)
+            repeats.append((used - needed) / capacity)
         print(
             f"{shards:3} shards: rows are {np.mean(fills):.1%} full (at least {min(fills):.1%}), "
             f"and {np.mean(repeats):.1%} is repeated prompts"
@@ -107,7 +114,7 @@ def packing() -> None:
 
 
 def loss(hidden_size: int = 576, vocab: int = 49_152) -> None:
-    """Forward and backward, at SmolLM2's sizes."""
+    """Prints the fused and plain losses' time and memory, with gradients, at SmolLM2's sizes."""
     mesh, key = meshes.make_mesh({}, jax.devices()[:1]), jax.random.key(0)
     matrix = jax.random.normal(key, (vocab, hidden_size)) / hidden_size**0.5
 
@@ -127,7 +134,8 @@ def loss(hidden_size: int = 576, vocab: int = 49_152) -> None:
         compiled, inputs = program(backend, 2048, masked)
         return min(timed(lambda: compiled(*inputs)) for _ in range(3))
 
-    print(f"2,048 tokens: plain {(plain := seconds('reference', 0)):.2f} s")
+    plain = seconds("reference", 0)
+    print(f"2,048 tokens: plain {plain:.2f} s")
     for masked in (0, 0.5, 0.75, 0.9):
         fused = seconds("auto", masked)
         print(f"{masked:4.0%} masked: fused {fused:.2f} s, {fused / plain:.2f} x plain", flush=True)

@@ -13,9 +13,12 @@ from marsjax import environment
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FixedWork(marsjax.System):
+    """A system that samples one group of full-length replies, and gives it fixed rewards."""
+
     solver: marsjax.Role = marsjax.Role("solver")
 
     async def rollout(self, ctx: marsjax.Context, task: marsjax.Task) -> None:
+        """Emits one group, after checking that its lengths are those of the work."""
         messages = [{"role": "system", "content": task.question}]
         assert ctx.count_tokens(messages) == self.solver.max_prompt_tokens
         turns = await ctx.generate(self.solver, messages, n=SAMPLES)
@@ -23,10 +26,12 @@ class FixedWork(marsjax.System):
         ctx.emit(marsjax.Group.score(turns, rewards(SAMPLES)))
 
     async def answer(self, ctx: marsjax.Context, question: str) -> str:
+        """Returns nothing of use, since the benchmark never evaluates."""
         return ""
 
 
 def main(work: Work, folder: Path) -> None:
+    """Trains on the work, and prints each step's metrics and time."""
     environment.prepare()
     import jax
 

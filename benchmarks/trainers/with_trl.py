@@ -1,3 +1,5 @@
+"""The same work in TRL's `GRPOTrainer`."""
+
 import tempfile
 from typing import Any
 
@@ -9,6 +11,8 @@ from benchmarks.trainers.work import PROMPTS, RATE, SAMPLES, Clock, Work, reward
 
 
 def main(work: Work, folder: str) -> None:
+    """Trains on the work, and prints each step's time."""
+
     def reward(completion_ids: list[list[int]], **rest: Any) -> list[float]:
         assert [len(ids) for ids in completion_ids] == [work.new_tokens] * PROMPTS * SAMPLES
         return rewards(len(completion_ids))

@@ -1,3 +1,5 @@
+"""The same work in Tunix's `GRPOLearner`."""
+
 import json
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from benchmarks.trainers.work import PROMPTS, RATE, SAMPLES, Clock, Work, reward
 
 
 def load(folder: str, mesh: jax.sharding.Mesh) -> Any:
+    """Returns a Hugging Face folder's model as Tunix's Llama, in float32."""
     raw = json.loads(Path(folder, "config.json").read_text())
     config = llama.ModelConfig(
         num_layers=raw["num_hidden_layers"],
@@ -34,6 +37,7 @@ def load(folder: str, mesh: jax.sharding.Mesh) -> Any:
 
 
 def main(work: Work) -> None:
+    """Trains on the work, and prints each step's time."""
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]).reshape(1, 1), ("fsdp", "tp"))
     model, settings = load(work.model, mesh), work.settings
     tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)

@@ -14,6 +14,8 @@ PROMPTS, SAMPLES, RATE = 4, 8, 1e-6
 
 @dataclasses.dataclass
 class Work:
+    """The model, the prompts and the lengths that every trainer is given, and its own settings."""
+
     model: str
     """A folder whose end and padding tokens are ones that the model never says."""
     prompt_tokens: int
@@ -27,15 +29,18 @@ class Work:
 
     @classmethod
     def from_command_line(cls) -> "Work":
+        """Returns the work in the JSON file that the first argument names."""
         return cls(**json.loads(Path(sys.argv[1]).read_text()))
 
 
 def rewards(count: int) -> list[float]:
-    """No group of neighbours is flat."""
+    """Returns rewards that alternate between 0 and 1, so that no group has zero variance."""
     return [float(index % 2) for index in range(count)]
 
 
 class Clock:
+    """Times a trainer's steps, from its own creation on."""
+
     def __init__(self) -> None:
         self._marks = [time.perf_counter()]
 
