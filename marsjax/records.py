@@ -61,7 +61,7 @@ class Sample:
     role: str
     tokens: Int[np.ndarray, "length"]
     sampled: Int[np.ndarray, "sampled"]
-    """The indices in `tokens` of those that the policy sampled: verl's `response_mask`."""
+    """The indices in `tokens` of those that the policy sampled. They serve as the loss mask."""
     logprobs: Float[np.ndarray, "sampled"]
     versions: Int[np.ndarray, "sampled"]
     temperatures: Float[np.ndarray, "sampled"]

@@ -16,7 +16,10 @@ from marsjax.records import Sample
 
 
 class LearnerCommands(Protocol):
-    """What a learner asks of its devices: a `LearnerDevice`, or its proxy for many hosts."""
+    """What a learner asks of its devices: a `LearnerDevice`, or its proxy for many hosts.
+
+    `LearnerDevice` documents each method.
+    """
 
     @property
     def setup(self) -> Setup: ...

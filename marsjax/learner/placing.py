@@ -11,13 +11,13 @@ from jaxtyping import Int
 from marsjax.records import Sample
 
 _TOLERANCE = 1.005
+"""The search for the least capacity stops once its two bounds are within this ratio."""
 
 
 class Row(NamedTuple):
     """The samples that share one packed row."""
 
     sample_indices: list[int]
-
     size: int
     """A bound on both its tokens and its targets."""
 
@@ -94,13 +94,10 @@ class _PromptGroups:
         self._groups = [list(ranks) for _, ranks in by_prompt]
         group_prompts = [prompts[order[ranks[0]]] for ranks in self._groups]
         self._prompt_lengths = [len(prompt) for prompt in group_prompts]
-        self._shared_by_prompts = np.array(
-            [common_prefix(*p) for p in itertools.pairwise(group_prompts)], int
-        )
-        tokens = (
-            sum(self._size_of(ranks)[0] for ranks in self._groups) - self._shared_by_prompts.sum()
-        )
-        self.least_capacity = max(int(tokens), sum(self._target_counts))
+        shared = [common_prefix(*pair) for pair in itertools.pairwise(group_prompts)]
+        self._shared_by_prompts = np.array(shared, int)
+        tokens = sum(self._size_of(ranks)[0] for ranks in self._groups) - sum(shared)
+        self.least_capacity = max(tokens, sum(self._target_counts))
 
     def fit(self, lengths: np.ndarray) -> list[Row]:
         """Returns the samples placed in rows of these lengths, or no rows if they do not fit.
@@ -147,9 +144,8 @@ class _PromptGroups:
         """Returns the size that each row saves a group, by holding a prefix of its prompt."""
         # The prompts are sorted, so two of them share the least that any neighbours between do.
         before = np.minimum.accumulate(self._shared_by_prompts[:group][::-1])[::-1]
-        shared = np.concatenate(
-            [before, [0], np.minimum.accumulate(self._shared_by_prompts[group:])]
-        )
+        after = np.minimum.accumulate(self._shared_by_prompts[group:])
+        shared = np.concatenate([before, [0], after])
         placed_groups, their_rows = placed
         savings = np.zeros((rows, 2), int)
         np.maximum.at(savings[:, 0], their_rows, shared[placed_groups])

@@ -96,6 +96,7 @@ class Linear(nnx.Module):
         self.lora_scale = config.lora_scale
 
     def __call__(self, x: Float[Array, "r length inputs"]) -> Float[Array, "r length outputs"]:
+        """Returns one layer's projection of `x`, in x's dtype."""
         y = linear(x, self.weight[...].astype(x.dtype))
         if self.lora_a is not None and self.lora_b is not None:
             narrow = linear(x, self.lora_a[...].astype(x.dtype)) * self.lora_scale
@@ -111,6 +112,7 @@ class RmsNorm(nnx.Module):
         self.epsilon = config.norm_epsilon
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        """Returns `x` normalised and scaled, in its own dtype."""
         wide = x.astype(jnp.float32)
         wide *= jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + self.epsilon)
         return (wide * self.scale[...]).astype(x.dtype)
@@ -151,6 +153,7 @@ class Mlp(nnx.Module):
         self.down = Linear(config, hidden, mlp, config.mlp_bias)
 
     def __call__(self, x: Float[Array, "... hidden"]) -> Float[Array, "... hidden"]:
+        """Returns `down(silu(gate(x)) * up(x))`."""
         return self.down(gated(self.gate(x), self.up(x)))
 
 

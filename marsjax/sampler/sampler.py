@@ -18,7 +18,10 @@ _FETCHER = concurrent.futures.ThreadPoolExecutor(1, "marsjax-fetch")
 
 
 class SamplerCommands(Protocol):
-    """What a sampler asks of its devices: a `SamplerDevice`, or its proxy for many hosts."""
+    """What a sampler asks of its devices: a `SamplerDevice`, or its proxy for many hosts.
+
+    `SamplerDevice` documents each method.
+    """
 
     @property
     def setup(self) -> Setup: ...

@@ -41,11 +41,7 @@ def test_every_trained_token_appears_once_and_sees_exactly_its_own_context(seed)
 
 def test_prompts_are_laid_down_once_and_so_is_a_prefix_that_groups_share():
     examples = [5] * 100
-    samples = [
-        sample([*examples, group], [sample_index, 0])
-        for group in (1, 2, 3)
-        for sample_index in range(8)
-    ]
+    samples = [sample([*examples, group], [reply, 0]) for group in (1, 2, 3) for reply in range(8)]
     [(_, _, used)] = pack(samples, [1.0] * 24, [128], rows=1)
     assert used == 100 + 3 + 24
 
@@ -74,10 +70,6 @@ def test_rows_are_nine_tenths_full_on_long_tailed_lengths(rows):
 
 
 def test_a_group_that_would_leave_a_row_half_empty_is_poured_into_the_gaps():
-    samples = [
-        sample([group] * 2, [sample_index] * 11)
-        for group in (1, 2, 3)
-        for sample_index in range(10, 16)
-    ]
+    samples = [sample([group] * 2, [reply] * 11) for group in (1, 2, 3) for reply in range(10, 16)]
     batches = pack(samples, [1.0] * 18, [100], rows=1)
     assert [packed.used_tokens for packed in batches] == [94, 94]
