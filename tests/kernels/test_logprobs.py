@@ -102,7 +102,7 @@ def test_every_option(backend, objective):
 
 @fused
 @pytest.mark.parametrize(
-    ("rows", "slots", "matrix_rows", "vocab_size"),
+    ("rows", "targets", "matrix_rows", "vocab_size"),
     [(1, 7, 50, 50), (1, 256, 256, 256), (3, 43, 400, 129)],
 )
 def test_ragged_sizes_and_rows_that_are_not_tokens(backend, rows, targets, matrix_rows, vocab_size):
