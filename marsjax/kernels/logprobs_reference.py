@@ -4,19 +4,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from marsjax.kernels.products import product
+from marsjax.kernels.matmul import matmul
 
 
 def reference_logprobs(
-    hidden: Float[Array, "rows slots hidden"],
+    hidden: Float[Array, "rows targets hidden"],
     unembedding: Float[Array, "vocab hidden"],
-    tokens: Int[Array, "rows slots"],
-    temperature: Float[Array, "rows slots"],
-    active: Bool[Array, "rows slots"],
+    tokens: Int[Array, "rows targets"],
+    temperature: Float[Array, "rows targets"],
+    active: Bool[Array, "rows targets"],
     vocab_size: int,
-) -> tuple[Float[Array, "rows slots"], Float[Array, "rows slots"]]:
+) -> tuple[Float[Array, "rows targets"], Float[Array, "rows targets"]]:
+    """Returns what `logprobs.token_logprobs` does, from all of the logits at once."""
     hidden = jnp.where(active[..., None], hidden, 0)
-    logits = product("rsd,vd->rsv", hidden, unembedding[:vocab_size])
+    logits = matmul("rsd,vd->rsv", hidden, unembedding[:vocab_size])
     every_logp = jax.nn.log_softmax(logits / jnp.where(active, temperature, 1)[..., None])
     logp = jnp.take_along_axis(every_logp, jnp.where(active, tokens, 0)[..., None], -1)[..., 0]
     entropy = -jnp.sum(jnp.exp(every_logp) * every_logp, -1)
