@@ -1,6 +1,6 @@
 """What pipelining buys: `svc` on the real engine, with long-tailed reply lengths.
 
-    python benchmarks/pipeline.py [--updates 4] [other flags of train ...]
+    python benchmarks/pipeline.py [--updates 4] [--mode synchronous ...] [other flags of train ...]
 
 The model is the tiny one, so wall time is mostly the host's; an accelerator pays for decode steps.
 Each reply's length is drawn from its request's seed before it is sampled, log-normal with a median
@@ -113,13 +113,14 @@ def main() -> None:
     """Prints a line for each mode, and then all the figures as JSON."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--updates", type=int, default=4)
+    parser.add_argument("--mode", action="append", choices=MODES, help="by default, all of them")
     options, more = parser.parse_known_args()
     measure([*COMMON, *MODES["synchronous"], *more, "--steps=2"])  # compiles
     print("The first four figures are for 1,000 trained tokens.")
     results = {}
-    for mode, flags in MODES.items():
+    for mode in options.mode or MODES:
         updates = max(1, options.updates // (4 if "4 x" in mode else 1))
-        results[mode] = row = measure([*COMMON, *flags, *more, f"--steps={updates}"])
+        results[mode] = row = measure([*COMMON, *MODES[mode], *more, f"--steps={updates}"])
         print(f"{mode:28}", ", ".join(f"{name} {value:,.2f}" for name, value in row.items()))
     print(json.dumps(results))
 

@@ -20,7 +20,8 @@ def test_the_accelerator_benchmark_passes_on_a_cpu_with_no_other_package(tmp_pat
 
 @pytest.mark.slow
 def test_segments_halve_the_decode_steps_of_a_trained_token():
-    result = run_script("benchmarks/pipeline.py", "--updates=4", timeout=900)
+    modes = "--mode=synchronous", "--mode=pipelined with segments"
+    result = run_script("benchmarks/pipeline.py", *modes, timeout=900, optimized=True)
     assert result.returncode == 0, result.stderr[-3000:]
     figures = json.loads(result.stdout.splitlines()[-1])
     plain, segmented = figures["synchronous"], figures["pipelined with segments"]
