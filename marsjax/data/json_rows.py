@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON documents of any size, a row at a time."""
+"""Streams the rows of JSON Lines, and of JSON documents of any size."""
 
 import json
 import re
@@ -6,167 +6,191 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from marsjax.data.tables import Wanted, folded
-from marsjax.data.text import MAX_DEPTH, MAX_ROW, BadRow, check_text, lines, too_long
+from marsjax.data.text import MAX_DEPTH, MAX_ROW, TOO_LONG, BadRow, check_text, lines
 
 _LIST_NAMES = ("data", "documents", "passages", "corpus", "rows")
-_TOO_DEEP = f"nested over the limit of {MAX_DEPTH} levels"
-_MOST_FIELDS = 30  # an object with more is taken to map titles to texts
+_MAX_FIELDS = 30  # an object with this many is taken to map titles to texts
+_MARGIN = 16  # characters; a number, literal or escape that a read cuts fails within this many
 _VISIBLE = re.compile(r"\S")
 _DECODER = json.JSONDecoder()
 
 
 def json_rows(file: IO[str], wanted: Wanted, named_lines: bool) -> Iterator[tuple[str, Any]]:
-    """Each kind is often saved under the other's name, so the content has the last word."""
+    """Yields each row's place and value. `named_lines` says that the suffix is JSON Lines'."""
+    # Each format is often saved under the other's suffix, so the first two lines decide.
     head: list[str] = []
-    shown: list[str] = []
+    visible: list[str] = []
     size = 0
-    while len(shown) < 2 and size <= MAX_ROW and (line := file.readline(MAX_ROW + 1)):
+    while len(visible) < 2 and size <= MAX_ROW and (line := file.readline(MAX_ROW + 1)):
         head.append(line)
         size += len(line)
-        shown += filter(None, [line.strip()])
-    first, second, *_ = [*shown, "", ""]
-    spread = first.startswith("[") or first == "{"
-    if spread or not (named_lines or (first.endswith("}") and second.startswith("{"))):
-        yield from _document(_Scanner("".join(head), file), wanted)
+        if not line.isspace():
+            visible.append(line.strip())
+    first, second, *_ = [*visible, "", ""]
+    opens_document = first.startswith("[") or first == "{"
+    object_per_line = first.endswith("}") and second.startswith("{")
+    if opens_document or not (named_lines or object_per_line):
+        for number, row in enumerate(_document_rows(_Cursor("".join(head), file), wanted), 1):
+            yield f"row {number}", row
         return
     for number, line in lines(file, head):
         if line and not line.isspace():
-            where = f"line {number}"
             try:
                 check_text(line, number)
-                if _too_deep(row := json.loads(line), line):
-                    row = BadRow(where, _TOO_DEEP)
+                row = json.loads(line)
+                _check_depth(row, line)
             except BadRow as error:
                 row = error
             except (ValueError, RecursionError) as error:
-                row = _invalid(where, error)
-            yield where, row
+                row = BadRow(f"line {number}", _problem(error))
+            yield f"line {number}", row
 
 
-def _invalid(where: str, error: Exception) -> BadRow:
+def _problem(error: Exception) -> str:
     if isinstance(error, RecursionError):
-        return BadRow(where, _TOO_DEEP)
+        return f"nested over the limit of {MAX_DEPTH} levels"
     if isinstance(error, json.JSONDecodeError):
-        found = error.doc[error.pos : error.pos + 20]
-        return BadRow(where, f"not valid JSON ({error.msg}: {found!r})")
-    return BadRow(where, f"not valid JSON ({error})")
+        return f"not valid JSON ({error.msg}: {error.doc[error.pos : error.pos + 20]!r})"
+    return f"not valid JSON ({error})"
 
 
-def _too_deep(value: Any, text: str) -> bool:
-    if text.count("[") + text.count("{") <= MAX_DEPTH:
-        return False
-    level = [value] if type(value) in (dict, list) else []
-    for _ in range(MAX_DEPTH):
-        inside = (v.values() if type(v) is dict else v for v in level)
-        level = [v for values in inside for v in values if type(v) in (dict, list)]
-    return bool(level)
+def _check_depth(value: Any, text: str) -> None:
+    """Raises `RecursionError` above our limit, as `json` does above Python's."""
+    # Counting brackets is quicker than walking the value, and clears almost every row.
+    if text.count("[") + text.count("{") > MAX_DEPTH and _depth(value) > MAX_DEPTH:
+        raise RecursionError
 
 
-def _document(scanner: "_Scanner", wanted: Wanted) -> Iterator[tuple[str, Any]]:
-    def rows() -> Iterator[Any]:
-        if scanner.peek() == "{":
-            yield from _object(scanner, wanted)
-        while start := scanner.peek():
-            for _ in scanner.inside("[]") if start == "[" else [None]:
-                yield scanner.value()
-
-    return ((f"row {number}", row) for number, row in enumerate(rows(), 1))
+def _depth(value: Any) -> int:
+    if not isinstance(value, (dict, list)):
+        return 0
+    items = value.values() if isinstance(value, dict) else value
+    return 1 + max((_depth(item) for item in items if type(item) in (dict, list)), default=0)
 
 
-def _object(scanner: "_Scanner", wanted: Wanted) -> Iterator[Any]:
-    """It is one row, holds lists of rows, or maps titles to rows or texts."""
-    held: dict[str, Any] = {}
-    lists, titled = [], False
-    for _ in scanner.inside("{}"):
-        if scanner.peek() != '"':
-            raise BadRow(scanner.place(), "not valid JSON (expected a name in double quotes)")
-        key = scanner.value()
-        scanner.take(":")
+def _document_rows(cursor: "_Cursor", wanted: Wanted) -> Iterator[Any]:
+    """Yields the rows of a document, and of any that were joined to its end."""
+    if cursor.peek() == "{":
+        yield from _object_rows(cursor, wanted)
+    while start := cursor.peek():
+        yield from cursor.list_items() if start == "[" else [cursor.value()]
+
+
+def _object_rows(cursor: "_Cursor", wanted: Wanted) -> Iterator[Any]:
+    """Yields the rows of an object that is a row, holds lists of rows, or maps titles to rows."""
+    members: dict[str, Any] = {}
+    list_names: list[str] = []
+    by_title = False
+    for key in cursor.object_keys():
         # A title's value may be a list of sentences, so a list of strings goes by its name.
-        listed = scanner.peek() == "[" and (folded(key) in _LIST_NAMES or scanner.peek(1) == "{")
-        if listed and not titled and not any(wanted.met_by([*held, key])):
-            lists.append(key)
-            if wanted.one_list and len(lists) > 1:
-                raise ValueError(f"it holds several lists of rows, {lists}; keep one to a file")
-            yield from (scanner.value() for _ in scanner.inside("[]"))
+        has_rows = cursor.peek() == "[" and (folded(key) in _LIST_NAMES or cursor.peek(1) == "{")
+        if has_rows and not by_title and not any(wanted.met_by([*members, key])):
+            list_names.append(key)
+            if wanted.one_list and len(list_names) > 1:
+                raise ValueError(f"it holds several lists of rows, {list_names}; keep only one")
+            yield from cursor.list_items()
             continue
-        held[key] = scanner.value()
-        if titled := titled or len(held) >= _MOST_FIELDS:
-            yield from _titled(held)
-            held.clear()
-    if not lists and not titled:
-        yield from [held] if any(wanted.met_by(held)) or scanner.peek() else _titled(held)
+        members[key] = cursor.value()
+        if by_title or len(members) >= _MAX_FIELDS:
+            by_title = True
+            yield from _titled_rows(members)
+            members.clear()
+    if not list_names and not by_title:
+        is_row = any(wanted.met_by(members)) or cursor.peek()
+        yield from [members] if is_row else _titled_rows(members)
 
 
-def _titled(members: dict[str, Any]) -> Iterator[Any]:
+def _titled_rows(members: dict[str, Any]) -> Iterator[Any]:
     for title, value in members.items():
         yield {"title": title} | (value if isinstance(value, dict) else {"text": value})
 
 
-class _Scanner:
-    """Steps through a document's outer brackets, and leaves each value inside them to `json`."""
+class _Cursor:
+    """A place in a JSON document. It steps over the outer brackets, and `json` parses each row.
 
-    def __init__(self, start: str, file: IO[str]) -> None:
-        self._text, self._at, self._line, self._file = start, 0, 1, file
-        check_text(start, 1)
+    `json` cannot stream, and the parsers that can, such as ijson and json-stream, refuse or change
+    what users' files hold: NaN, half a surrogate pair, or a comma after the last row.
+    """
 
-    def place(self, at: int | None = None) -> str:
-        newlines = self._text.count("\n", 0, self._at if at is None else at)
-        return f"line {self._line + newlines}"
+    def __init__(self, head: str, file: IO[str]) -> None:
+        check_text(head, 1)
+        self._file = file
+        self._text = head
+        self._at = 0
+        self._line = 1  # on which `_text` starts
 
     def peek(self, skip: int = 0) -> str:
-        """The next character that is not a space, or with `skip` the one after it; or ""."""
+        """Returns the next visible character, or with `skip` the one after it; "" at the end."""
         while not (found := _VISIBLE.search(self._text, self._at + skip)):
-            if not self._more():
+            if not self._read_more():
                 return ""
         if not skip:
             self._at = found.start()
         return found[0]
 
-    def take(self, expected: str) -> str:
-        if not (found := self.peek()) or found not in expected:
-            choices, actual = " or ".join(expected), repr(found) if found else "the file's end"
-            raise BadRow(self.place(), f"not valid JSON (expected {choices} before {actual})")
-        self._at += 1
-        return found
+    def list_items(self) -> Iterator[Any]:
+        """Yields the items of the list that starts here."""
+        return (self.value() for _ in self._entries("[", "]"))
 
-    def inside(self, brackets: str) -> Iterator[None]:
-        """Stops before each item, for the caller to read it."""
-        self.take(brackets[0])
-        while self.peek() != brackets[1]:
-            yield
-            if self.take("," + brackets[1]) != ",":
-                return
-        self._at += 1
+    def object_keys(self) -> Iterator[str]:
+        """Yields the keys of the object that starts here. The caller reads each key's value."""
+        for _ in self._entries("{", "}"):
+            if self.peek() != '"':
+                raise self._fault("not valid JSON (expected a name in double quotes)")
+            key = self.value()
+            self._take(":")
+            yield key
 
     def value(self) -> Any:
+        """Returns the value that starts here, and moves past it."""
         self.peek()
         while True:
             # Near the end of what has been read, neither a value nor a fault is yet certain.
-            edge = len(self._text) - 16
+            edge = len(self._text) - _MARGIN
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
+                _check_depth(value, self._text[self._at : end])
             except json.JSONDecodeError as error:
-                cut = error.pos > edge or error.msg.startswith("Unterminated")
-                if cut and self._more():
+                cut_short = error.pos > edge or error.msg.startswith("Unterminated")
+                if cut_short and self._read_more():
                     continue
-                raise _invalid(self.place(error.pos), error) from error
+                self._at = error.pos
+                raise self._fault(_problem(error)) from error
             except (ValueError, RecursionError) as error:
-                raise _invalid(self.place(), error) from error
-            if end > edge and self._more():
-                continue
+                raise self._fault(_problem(error)) from error
             if end - self._at > MAX_ROW:
-                raise too_long(self.place())
-            if _too_deep(value, self._text[self._at : end]):
-                raise BadRow(self.place(), _TOO_DEEP)
-            self._at = end
-            return value
+                raise self._fault(TOO_LONG)
+            if end <= edge or not self._read_more():
+                self._at = end
+                return value
 
-    def _more(self) -> bool:
-        if (kept := len(self._text) - self._at) > MAX_ROW + 16:
-            raise too_long(self.place())
-        if more := self._file.read(max(2**16, kept)):
+    def _entries(self, opening: str, closing: str) -> Iterator[None]:
+        """Stops before each entry between two brackets, for the caller to read it."""
+        self._take(opening)
+        while self.peek() != closing:
+            yield
+            if self._take(",", closing) == closing:
+                return
+        self._take(closing)
+
+    def _take(self, *expected: str) -> str:
+        if (found := self.peek()) not in expected:
+            actual = repr(found) if found else "the file's end"
+            raise self._fault(f"not valid JSON (expected {' or '.join(expected)} before {actual})")
+        self._at += 1
+        return found
+
+    def _read_more(self) -> bool:
+        """Drops the text before the cursor and reads on. Returns False at the file's end."""
+        kept = len(self._text) - self._at
+        if kept > MAX_ROW + _MARGIN:
+            raise self._fault(TOO_LONG)
+        if more := self._file.read(max(2**16, kept)):  # doubling keeps a long row's cost linear
             self._line += self._text.count("\n", 0, self._at)
             self._text, self._at = self._text[self._at :] + more, 0
             check_text(self._text, self._line)
         return bool(more)
+
+    def _fault(self, problem: str) -> BadRow:
+        line = self._line + self._text.count("\n", 0, self._at)
+        return BadRow(f"line {line}", problem)

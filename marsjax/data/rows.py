@@ -1,62 +1,50 @@
 """Streams the rows of a task or corpus file, in any format."""
 
-import contextlib
-import io
-import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from marsjax.data.json_rows import json_rows
 from marsjax.data.tables import Wanted, folded, table_rows
-from marsjax.data.text import MAX_DEPTH, MAX_ROW, as_text, open_bytes, too_long
+from marsjax.data.text import MAX_DEPTH, MAX_ROW, TOO_LONG, BadRow, as_text, open_bytes, seekable
 from marsjax.errors import first_line
 
-_LINES, _TABLES = (".jsonl", ".ndjson"), (".csv", ".tsv")
-SUFFIXES = (*_LINES, ".json", *_TABLES, ".parquet")
-_OTHERS = {
+_JSON_LINES = (".jsonl", ".ndjson")
+_TABLES = (".csv", ".tsv")
+SUFFIXES = (*_JSON_LINES, ".json", *_TABLES, ".parquet")
+_UNSUPPORTED = {
     (b"PK\3\4", b"\xd0\xcf\x11\xe0"): "a workbook or a zip archive; save it as CSV, or unpack it",
     (b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY"): "compressed, but not by gzip; unpack it",
     (b"ARROW1", b"\xff\xff\xff\xff"): "an Arrow file; save it as parquet",
     (b"version https://git-lfs",): "a Git LFS pointer; fetch the data with git lfs pull",
 }
+_MARKS_AND_SPACES = b"\xef\xbb\xbf\xff\xfe\0 \t\r\n"
 
 
 def plain_name(path: Path) -> Path:
+    """Returns `path` without a final .gz."""
     return path.with_suffix("") if path.suffix.lower() == ".gz" else path
 
 
 def read_rows(path: Path, wanted: Wanted) -> Iterator[tuple[str, Any]]:
-    """Each row's place and value. The value is a `BadRow` for a fault that spoils no later row."""
+    """Yields each row's place and value, which is a `BadRow` if a fault spoils only that row."""
     suffix = plain_name(path).suffix.lower()
     with open_bytes(path) as file:
         start = file.peek(64)
-        for marks, what in _OTHERS.items():
-            if start.startswith(marks):
+        for signatures, what in _UNSUPPORTED.items():
+            if start.startswith(signatures):
                 raise ValueError(f"it is {what}")
+        looks_like_json = start.lstrip(_MARKS_AND_SPACES)[:1] in (b"{", b"[", b"")
         if start.startswith(b"PAR1") or suffix == ".parquet":
-            with _seekable(file) as whole:
-                yield from _parquet(whole, wanted)
-            return
-        looks_like_json = start.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in b"{["
-        if suffix in _TABLES or not (suffix in SUFFIXES or looks_like_json):
+            with seekable(file) as whole:
+                yield from _parquet_rows(whole, wanted)
+        elif suffix in _TABLES or (suffix not in SUFFIXES and not looks_like_json):
             yield from table_rows(as_text(file), wanted, tabs=suffix == ".tsv")
         else:
-            yield from json_rows(as_text(file), wanted, named_lines=suffix in _LINES)
+            yield from json_rows(as_text(file), wanted, named_lines=suffix in _JSON_LINES)
 
 
-@contextlib.contextmanager
-def _seekable(file: io.BufferedReader) -> Iterator[IO[bytes]]:
-    if file.seekable():
-        yield file
-        return
-    with tempfile.TemporaryFile() as copy:
-        shutil.copyfileobj(file, copy)
-        yield copy
-
-
-def _parquet(file: IO[bytes], wanted: Wanted) -> Iterator[tuple[str, Any]]:
+def _parquet_rows(file: IO[bytes], wanted: Wanted) -> Iterator[tuple[str, Any]]:
     import pyarrow.parquet
 
     try:
@@ -68,13 +56,14 @@ def _parquet(file: IO[bytes], wanted: Wanted) -> Iterator[tuple[str, Any]]:
         for index in range(table.num_row_groups):
             group = table.metadata.row_group(index)
             if group.total_byte_size > MAX_ROW * max(1, group.num_rows):  # before it is unpacked
-                raise too_long(f"row {number + 1} or one after it")
+                raise BadRow(f"row {number + 1} or one after it", TOO_LONG)
             # A value that is stored once may be in every row, so a batch is small if it may be big.
             size = max(8, min(1024, 2**32 // (group.total_byte_size + 1)))
             for batch in table.iter_batches(size, [index], names or None, use_threads=False):
-                for at in range(len(batch) if batch.nbytes > MAX_ROW else 0):
-                    if batch.slice(at, 1).nbytes > MAX_ROW:
-                        raise too_long(f"row {number + at + 1}")
+                if batch.nbytes > MAX_ROW:
+                    for at in range(len(batch)):
+                        if batch.slice(at, 1).nbytes > MAX_ROW:
+                            raise BadRow(f"row {number + at + 1}", TOO_LONG)
                 for row in batch.to_pylist():
                     number += 1
                     yield f"row {number}", row

@@ -1,6 +1,10 @@
-"""CSV and TSV, as spreadsheets and pandas save them."""
+"""Streams the rows of CSV and TSV files, as spreadsheets and pandas save them.
+
+`csv` parses them, since pyarrow's reader refuses short rows and a space before an opening quote.
+"""
 
 import ast
+import contextlib
 import csv
 import dataclasses
 import functools
@@ -11,26 +15,28 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-from marsjax.data.text import MAX_ROW, BadRow, check_text, lines, too_long
+from marsjax.data.text import MAX_ROW, TOO_LONG, BadRow, check_text, lines
 
 _HEADER_LINES = 50
-_QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
-_PACKED = re.compile(r"""(\[\s*\{?|\{)\s*["'].*[\]}]|\[\s*\]""", re.DOTALL)
+_STRING = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")(?P<gap>\s+(?=['"]))?""")
+_LIST_OR_OBJECT = re.compile(r"""(\[\s*\{?|\{)\s*["'].*[\]}]|\[\s*\]""", re.DOTALL)
 
 
 @dataclasses.dataclass(frozen=True)
 class Wanted:
-    """What a reader's caller looks for, by which a header or a row is told from its wrapping."""
+    """The fields that a caller looks for, which tell a header or a row from what surrounds it."""
 
     fields: tuple[tuple[str, ...], ...]
-    """A row has one name of each group."""
+    """Groups of names. A row has one name of each group."""
     only: tuple[str, ...] = ()
-    """If any, no other columns need be read."""
+    """The only columns that need be read; all of them if empty."""
     one_list: bool = False
-    """Refuse a JSON object with several lists of rows, such as a train and a test split."""
+    """Whether to refuse a JSON object with several lists of rows, such as train and test splits."""
     hint: str = ""
+    """Advice for the user when no header is found."""
 
     def met_by(self, names: Iterable[str]) -> list[bool]:
+        """Returns, for each group, whether `names` has one of its names, or a dotted one's root."""
         present = set(map(folded, names))
         return [
             any({folded(name), folded(name.partition(".")[0])} & present for name in group)
@@ -41,34 +47,55 @@ class Wanted:
 class Cells(dict[str, str]):
     """A table's row, in which a list or an object can only be text."""
 
-    delimiter = ","
+    __slots__ = ("delimiter",)
+    delimiter: str
 
 
 @functools.lru_cache(1024)
 def folded(name: str) -> str:
-    """So that "Golden Answers" is golden_answers."""
+    """Returns a name in the form that is compared: "Golden Answers" is golden_answers."""
     return "_".join(name.casefold().replace("-", " ").split())
 
 
 def table_rows(file: IO[str], wanted: Wanted, tabs: bool) -> Iterator[tuple[str, Any]]:
+    """Yields each row's place, and its `Cells` or a `BadRow`. With `tabs`, a tab wins a tie."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW + 1))
     source = lines(file)
-    names, delimiter = _header(source, wanted, "\t,;|" if tabs else ",;\t|")
-    record: list[str] = []
-    start = size = 0
+    header_line, names, delimiter = _header(source, wanted, "\t,;|" if tabs else ",;\t|")
+    for number, text, cells in _records(source, header_line + 1, delimiter):
+        if not any(cells) or cells[: len(names)] == names:  # joined files repeat their header
+            continue
+        try:
+            check_text(text, number)
+            if any(cells[len(names) :]):
+                problem = f"more cells than the header; quote any cell that holds {delimiter!r}"
+                raise BadRow(f"line {number}", problem)
+        except BadRow as error:
+            yield f"line {number}", error
+        else:
+            row = Cells(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
+            row.pop("", None)  # such as pandas' index
+            row.delimiter = delimiter
+            yield f"line {number}", row
 
-    def feed() -> Iterator[str]:
-        nonlocal start, size
-        for number, line in source:
-            start, size = (start, size + len(line)) if record else (number, len(line))
+
+def _records(
+    source: Iterator[tuple[int, str]], start: int, delimiter: str
+) -> Iterator[tuple[int, str, list[str]]]:
+    """Yields each record's first line number, its text and its cells. `start` is the first's."""
+    record: list[str] = []
+
+    def recorded_lines() -> Iterator[str]:
+        size = 0
+        for _, line in source:
+            size = size + len(line) if record else len(line)
             if size > MAX_ROW:
-                raise too_long(f"line {start} (is a quote left open?)")
+                raise BadRow(f"line {start} (is a quote left open?)", TOO_LONG)
             record.append(line)
             yield line
 
-    reader = csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=True)
+    reader = csv.reader(recorded_lines(), delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
-        record.clear()
         try:
             cells = next(reader)
         except StopIteration:
@@ -77,58 +104,50 @@ def table_rows(file: IO[str], wanted: Wanted, tabs: bool) -> Iterator[tuple[str,
             if delimiter != "\t" or len(record) > 1:
                 problem = f"a quote is left open, or is not doubled inside a cell ({error})"
                 raise BadRow(f"line {start}", problem) from error
-            cells = record[0].rstrip("\n").split("\t")  # much TSV has no quoting at all
-        cells = list(map(str.strip, cells))
-        if not any(cells) or cells[: len(names)] == names:  # joined files repeat their header
-            continue
-        try:
-            check_text("".join(record), start)
-            if any(cells[len(names) :]):
-                problem = f"more cells than the header; quote any cell that holds {delimiter!r}"
-                raise BadRow(f"line {start}", problem)
-        except BadRow as error:
-            yield f"line {start}", error
-        else:
-            row = Cells(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
-            row.pop("", None)
-            if delimiter != ",":
-                row.delimiter = delimiter
-            yield f"line {start}", row
+            cells = record[0].split("\t")  # much TSV has no quoting at all
+        yield start, "".join(record), list(map(str.strip, cells))
+        start += len(record)
+        record.clear()
 
 
 def _header(
     source: Iterator[tuple[int, str]], wanted: Wanted, delimiters: str
-) -> tuple[list[str], str]:
-    """The first line that names the wanted fields under some delimiter. Above it is a title."""
-    closest = (-1, "")
+) -> tuple[int, list[str], str]:
+    """Returns the number, names and delimiter of the first line that names the wanted fields."""
+    closest, most_met = "", -1
     for number, line in itertools.islice(source, _HEADER_LINES):
         check_text(line, number)
-        for delimiter in sorted(delimiters, key=line.count, reverse=True) if line.strip() else ():
+        if not line.strip():
+            continue
+        for delimiter in sorted(delimiters, key=line.count, reverse=True):
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             names = [cell.strip() for cell in cells]
             if all(met := wanted.met_by(names)):
                 while not names[-1]:
                     names.pop()
-                if len(named := list(filter(None, names))) != len(set(named)):
+                named = [name for name in names if name]
+                if len(named) != len(set(named)):
                     raise BadRow(f"line {number}", f"the header repeats a name: {named!r:.200}")
-                return names, delimiter
-            closest = max(closest, (sum(met), line.strip()), key=lambda pair: pair[0])
-    if closest[0] < 0:
+                return number, names, delimiter
+            if sum(met) > most_met:
+                closest, most_met = line.strip(), sum(met)
+    if not closest:
         raise ValueError(f"it is empty, or its first {_HEADER_LINES} lines are")
     needs = " and ".join(f"({' or '.join(group)})" for group in wanted.fields)
-    raise ValueError(f"no header with {needs}; the closest is {closest[1]!r:.200}{wanted.hint}")
+    raise ValueError(f"no header with {needs}; the closest is {closest!r:.200}{wanted.hint}")
 
 
 def unpacked(cell: str) -> Any:
-    """The list of texts or the object that a cell spells. [1, 2] stays text: it is an interval."""
-    if not _PACKED.fullmatch(cell):
+    """Returns the list of texts or the object that a cell spells, or else the cell.
+
+    A list of numbers, such as [1, 2], stays text, since it may be an interval.
+    """
+    if not _LIST_OR_OBJECT.fullmatch(cell):
         return cell
-    try:
+    with contextlib.suppress(ValueError, RecursionError):
         return json.loads(cell)
-    except (ValueError, RecursionError):
-        pass
     # NumPy leaves out the commas, and Python would then join the texts into one.
-    text = re.sub(rf"({_QUOTED})(\s+(?=['\"]))?", lambda m: m[1] + "," * bool(m[2]), cell[: 10**5])
+    text = _STRING.sub(lambda match: match[1] + "," if match["gap"] else match[1], cell[: 10**5])
     try:
         with warnings.catch_warnings(action="ignore"):  # about LaTeX's backslashes
             return ast.literal_eval(text)

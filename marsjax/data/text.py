@@ -1,15 +1,17 @@
-"""Opens a user's file, however it was compressed and encoded, within bounds.
+"""Opens a user's file as bytes or text, and bounds how much of it is held at once.
 
 Faults in a file are `ValueError`s here and in the row readers. `reading` adds the file's name.
 """
 
-import codecs
 import contextlib
 import gzip
 import io
 import itertools
+import json
 import os
 import re
+import shutil
+import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -19,25 +21,17 @@ from marsjax.errors import MarsjaxError, first_line
 
 MAX_ROW = 32_000_000  # characters; a row with a photograph in it has a few million
 MAX_DEPTH = 64
-MAX_EXPANSION, _SMALL = 200, 1_000_000  # text expands 3 to 10 times, and gzip can reach 1,000
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+MAX_EXPANSION = 200  # text expands 3 to 10 times, and gzip can reach 1,000
+TOO_LONG = f"longer than the limit of {MAX_ROW:,} characters for one row"
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 class BadRow(ValueError):
-    """A fault at a place, such as "line 3"."""
+    """A fault at a place in a file, such as "line 3"."""
 
     def __init__(self, where: str, problem: object) -> None:
         super().__init__(f"{where}: {problem}")
-
-
-def too_long(where: str) -> BadRow:
-    return BadRow(where, f"longer than the limit of {MAX_ROW:,} characters for one row")
 
 
 @contextlib.contextmanager
@@ -54,65 +48,71 @@ def reading(name: object) -> Iterator[None]:
 
 @contextlib.contextmanager
 def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
-    """Through gzip if the file is gzipped, whatever its name. It may be a pipe."""
+    """Opens a file or a pipe, and unpacks it if it is gzipped, whatever its name."""
     with open(os.path.expanduser(path), "rb") as file:
-        yield io.BufferedReader(_Gunzip(file)) if file.peek(2).startswith(b"\x1f\x8b") else file
+        if file.peek(2).startswith(b"\x1f\x8b"):
+            with seekable(file) as packed:
+                yield io.BufferedReader(_BoundedGzip(packed))
+        else:
+            yield file
 
 
-def as_text(file: io.BufferedReader, errors: str = "surrogateescape") -> IO[str]:
-    """UTF-8, or UTF-16 or -32 with a byte-order mark. Every line ending becomes a newline.
-
-    By default a bad byte is left for `check_text` to find, so that it spoils only its own row.
-    """
-    start = file.peek(4)
-    encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
-    return io.TextIOWrapper(file, encoding, errors)
-
-
-def lines(file: IO[str], head: Iterable[str] = ()) -> Iterator[tuple[int, str]]:
-    """Numbered, after those of `head`, which were read already."""
-    rest = iter(lambda: file.readline(MAX_ROW + 1), "")
-    for number, line in enumerate(itertools.chain(head, rest), 1):
-        if len(line) > MAX_ROW:
-            raise too_long(f"line {number}")
-        yield number, line.lstrip("\ufeff")  # files that were joined keep their marks
+@contextlib.contextmanager
+def seekable(file: IO[bytes]) -> Iterator[IO[bytes]]:
+    """Yields `file`, or a temporary copy if it is a stream, such as a pipe."""
+    if file.seekable():
+        yield file
+        return
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(file, copy)
+        copy.seek(0)
+        yield copy
 
 
-def check_text(text: str, line: int) -> None:
-    if "\0" in text or not (text.isascii() or _SURROGATE.search(text) is None):
-        before, bad, _ = re.split("([\0\ud800-\udfff])", text, maxsplit=1)
-        line += before.count("\n")
-        problem = "not UTF-8 text" + " (it holds a NUL)" * (bad == "\0")
-        raise BadRow(f"line {line}", f"{problem}; save the file as UTF-8")
+class _BoundedGzip(io.RawIOBase):
+    """The unpacked bytes of a gzip file. It stops a small file that would fill the memory."""
 
-
-def well_formed(text: str) -> str:
-    """JSON can carry half a surrogate pair, which neither UTF-8 nor any tokenizer accepts."""
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
-
-
-class _Counted:
-    """A pipe cannot tell how much of it has been read."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self.count = file, 0
-
-    def read(self, size: int) -> bytes:
-        data = self._file.read(min(size, 2**13))
-        self.count += len(data)
-        return data
-
-
-class _Gunzip(io.RawIOBase):
-    def __init__(self, file: IO[bytes]) -> None:
-        packed: Any = _Counted(file)
-        self._packed, self._gzip, self._count = packed, gzip.GzipFile(fileobj=packed, mode="rb"), 0
+    def __init__(self, packed: IO[bytes]) -> None:
+        self._packed = packed
+        self._gzip = gzip.GzipFile(fileobj=packed, mode="rb")
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        self._count += (size := self._gzip.readinto(buffer))
-        if self._count > max(_SMALL, MAX_EXPANSION * self._packed.count):
+        size = self._gzip.readinto(buffer)
+        if self._gzip.tell() > max(1_000_000, MAX_EXPANSION * self._packed.tell()):
             raise ValueError(f"it expands over {MAX_EXPANSION} times; if that is right, gunzip it")
         return size
+
+
+def as_text(file: io.BufferedReader, errors: str = "surrogateescape") -> IO[str]:
+    """Returns a file as text: UTF-8, or UTF-16 or -32 if a byte-order mark says so.
+
+    By default a bad byte is left for `check_text` to find, so that it spoils only its own row.
+    """
+    encoding = json.detect_encoding(file.peek(4))
+    # With no mark, `json` guesses a byte order from NULs. One stray NUL would garble every row.
+    return io.TextIOWrapper(file, "utf-8" if encoding.endswith(("le", "be")) else encoding, errors)
+
+
+def lines(file: IO[str], head: Iterable[str] = ()) -> Iterator[tuple[int, str]]:
+    """Yields each line with its number. `head` holds the lines that were read already."""
+    rest = iter(lambda: file.readline(MAX_ROW + 1), "")
+    for number, line in enumerate(itertools.chain(head, rest), 1):
+        if len(line) > MAX_ROW:
+            raise BadRow(f"line {number}", TOO_LONG)
+        yield number, line.lstrip("\ufeff")  # files that were joined keep their marks
+
+
+def check_text(text: str, line: int) -> None:
+    """Raises `BadRow` if `text`, which starts on `line`, holds a NUL or an undecodable byte."""
+    if ("\0" in text or not text.isascii()) and (bad := _NOT_TEXT.search(text)):
+        line += text.count("\n", 0, bad.start())
+        detail = " (it holds a NUL)" if bad[0] == "\0" else ""
+        raise BadRow(f"line {line}", f"not UTF-8 text{detail}; save the file as UTF-8")
+
+
+def well_formed(text: str) -> str:
+    """Returns `text` with U+FFFD for half a surrogate pair, which JSON allows and UTF-8 refuses."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
