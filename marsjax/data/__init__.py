@@ -1,1 +1,1 @@
-"""Task files, generated tasks and the order in which they are met. No JAX."""
+"""Reads tasks and corpora from users' files, generates toy ones, and orders tasks. No JAX."""

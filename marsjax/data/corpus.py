@@ -18,12 +18,15 @@ GENERATED = "facts"
 INDEX_MANIFEST = "marsjax-index.json"
 PASSAGE_CHARACTERS = 1200
 _OVERLAP = 150  # so that a fact that straddles a cut is whole on one side
+_MAX_TITLE = 300  # characters; a longer first line is a paragraph
 _TEXT_COLUMNS = ("contents", "text", "content", "passage", "body")
 _WANTED = Wanted((_TEXT_COLUMNS,), only=("title", *_TEXT_COLUMNS))
 
 
 @dataclasses.dataclass(frozen=True)
 class Passage:
+    """A piece of a document, which a search returns whole. `source` names its file."""
+
     title: str
     text: str
     source: str
@@ -31,7 +34,10 @@ class Passage:
 
 
 class Corpus:
-    """A file, a folder, or "facts". Iterating fills `problems` with what could not be read."""
+    """The passages of a file, a folder, or the generated corpus "facts".
+
+    Iterating fills `problems` with what could not be read, by file name.
+    """
 
     def __init__(self, name: str) -> None:
         self.problems: dict[str, str] = {}
@@ -39,15 +45,17 @@ class Corpus:
         require(self._root is None or os.path.exists(self._root), f"no such corpus: {name}")
 
     def files(self) -> Iterator[Path]:
-        """In a fixed order. Hidden files and folders, and indexes, are no part of a corpus."""
-        if self._root is None or not self._root.is_dir():
-            yield from filter(None, [self._root])
+        """Yields the files in a fixed order, leaving out hidden files and folders, and indexes."""
+        if self._root is None:
+            return
+        if not self._root.is_dir():
+            yield self._root
             return
 
         def note(error: OSError) -> None:
             self.problems[self._name(Path(error.filename))] = error.strerror or first_line(error)
 
-        seen = set()
+        seen = set()  # a link may lead back to a folder above it
         for folder, folders, names in os.walk(self._root, onerror=note, followlinks=True):
             if (real := os.path.realpath(folder)) in seen or INDEX_MANIFEST in names:
                 folders.clear()
@@ -78,22 +86,13 @@ class Corpus:
         return well_formed(str(path.relative_to(self._root) if path != self._root else path.name))
 
     def _documents(self, path: Path) -> Iterator[tuple[str, Iterable[str], int | None]]:
+        """Yields each document's title, its text in pieces, and its page number if it has one."""
         plain = plain_name(path)
         kind = plain.suffix.lower()
         if not path.is_file():
             raise ValueError("not a regular file")
         if kind in SUFFIXES:
-            bad = 0
-            for where, row in read_rows(path, _WANTED):
-                try:
-                    title, text = _title_and_text(row)
-                except ValueError as error:
-                    bad += 1
-                    if bad == 1:
-                        first = f"the first is {error if error is row else BadRow(where, error)}"
-                    self.problems[self._name(path)] = f"{bad} unreadable row(s); {first}"
-                else:
-                    yield title, [text], None
+            yield from ((title, [text], None) for title, text in self._rows(path))
         elif kind in (".txt", ".md", ".markdown", ".rst"):
             with open_bytes(path) as file:
                 read = as_text(file, errors="strict").read
@@ -106,20 +105,35 @@ class Corpus:
         else:
             raise ValueError("not JSON Lines, JSON, CSV, TSV, parquet, text, Markdown, HTML or PDF")
 
+    def _rows(self, path: Path) -> Iterator[tuple[str, str]]:
+        """Yields each row's title and text, and counts the rows that have none in `problems`."""
+        unreadable, first = 0, None
+        for where, row in read_rows(path, _WANTED):
+            try:
+                title, text = _title_and_text(row)
+            except ValueError as error:
+                unreadable += 1
+                if first is None:
+                    first = error if isinstance(error, BadRow) else BadRow(where, error)
+                problem = f"{unreadable} unreadable row(s); the first is {first}"
+                self.problems[self._name(path)] = problem
+            else:
+                yield title, text
+
 
 def split_text(pieces: Iterable[str]) -> Iterator[str]:
-    """Overlapping passages of the joined `pieces`, cut after a sentence or a word if possible."""
-    rest, half = "", PASSAGE_CHARACTERS // 2
+    """Yields the joined `pieces` as overlapping passages, cut where a sentence or word ends."""
+    rest = ""
     for piece in pieces:
         if "\0" in piece:
             raise ValueError("it holds NUL bytes, so it is not UTF-8 text")
         rest, start = rest + piece, 0
         while len(rest) - start > PASSAGE_CHARACTERS:
             window = rest[start : start + PASSAGE_CHARACTERS]
-            sentence = max(window.rfind(end, half) for end in (". ", "? ", "! ", "\n"))
-            cut = (sentence + 1) or (window.rfind(" ", half) + 1) or len(window)
+            cut = _cut(window)
             if text := window[:cut].strip():
                 yield text
+            # The next passage starts at the overlap's first whole word.
             space = re.search(r"\s", window[cut - _OVERLAP : cut - 1])
             start += cut - _OVERLAP + (space.end() if space else 0)
         rest = rest[start:]
@@ -127,10 +141,21 @@ def split_text(pieces: Iterable[str]) -> Iterator[str]:
         yield rest.strip()
 
 
+def _cut(window: str) -> int:
+    """Returns the end of the last sentence, or else word, in the window's second half."""
+    half = len(window) // 2
+    last = max(window.rfind(end, half) for end in (". ", "? ", "! ", "\n"))
+    if last < 0:
+        last = window.rfind(" ", half)
+    return len(window) if last < 0 else last + 1
+
+
 def split_contents(contents: str) -> tuple[str, str]:
-    """FlashRAG and Search-R1 put the title, in quotes, on the first line."""
+    """Returns the title and text of FlashRAG's `contents`, whose first line is the quoted title."""
     first, _, rest = contents.partition("\n")
-    return (first.strip().strip('"'), rest) if rest.strip() and len(first) < 300 else ("", contents)
+    if rest.strip() and len(first) < _MAX_TITLE:
+        return first.strip().strip('"'), rest
+    return "", contents
 
 
 def _title_and_text(row: Any) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""The text of HTML and PDF documents."""
+"""Extracts the text of HTML and PDF documents."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def html_text(html: bytes) -> tuple[str, str]:
-    """A page's title, and its main text without menus and scripts."""
+    """Returns a page's title, and its main text without menus and scripts."""
     import trafilatura  # slow to import, and most corpora have no HTML
 
     if (tree := trafilatura.load_html(html)) is None:
@@ -18,7 +18,7 @@ def html_text(html: bytes) -> tuple[str, str]:
 
 
 def pdf_pages(pdf: Path | bytes) -> Iterator[str]:
-    """One page at a time. PDFium is not thread-safe."""
+    """Yields each page's text. Only one thread may call it, since PDFium is not thread-safe."""
     import pypdfium2
 
     with contextlib.closing(pypdfium2.PdfDocument(pdf)) as document:

@@ -14,28 +14,32 @@ VALUES = {
     "fruit": "apple pear plum cherry lemon mango grape peach melon fig lime banana".split(),
     "sport": "tennis golf rugby cricket hockey boxing rowing sailing chess judo polo darts".split(),
 }
-_ISLANDS, _HELD_OUT = 600, 256
+_ISLANDS = 600
+_HELD_OUT = 256
 
 
 @functools.cache
 def _islands() -> list[tuple[str, dict[str, str]]]:
+    """Returns each island's name, and its value of each kind of fact."""
     rng = np.random.RandomState(0)  # a frozen stream: the same world under every NumPy
     parts = "Bar Dor Fen Gal Kor Lun Mor Nor Pel Sar Tor Val".split(), "aeiou", "bdgkmnptvx"
     names = ["".join(name) for name in itertools.product(*parts)]
-    return [
-        (names[index], {kind: values[rng.randint(len(values))] for kind, values in VALUES.items()})
-        for index in rng.permutation(len(names))[:_ISLANDS]
-    ]
+    islands = []
+    for index in rng.permutation(len(names))[:_ISLANDS]:
+        facts = {kind: values[rng.randint(len(values))] for kind, values in VALUES.items()}
+        islands.append((names[index], facts))
+    return islands
 
 
 def fact_sentences() -> Iterator[str]:
+    """Yields the corpus "facts", a sentence for each fact."""
     for name, facts in _islands():
         for kind, value in facts.items():
             yield f"The {kind} of {name} is {value}."
 
 
 def fact_tasks(held_out: bool) -> list[Task]:
-    """Held-out questions are about islands of their own, one question each."""
+    """Returns the training questions, or one question about each held-out island."""
     if held_out:
         asked = list(zip(_islands()[:_HELD_OUT], itertools.cycle(VALUES)))
     else:

@@ -8,12 +8,12 @@ from marsjax.data.facts import fact_tasks
 from marsjax.errors import require
 from marsjax.records import Task
 
-_NAME = re.compile(r"arithmetic(_test)?(?::(.*))?")
-_HELD_OUT_SHARE = 5
+_NAME = re.compile(r"arithmetic(?P<test>_test)?(?::(?P<bound>.*))?")
+_HELD_OUT_SHARE = 5  # one pair in this many
 
 
 def generated_tasks(name: str) -> list[Task] | None:
-    """The tasks that `name` stands for, or None if it is no such name.
+    """Returns the tasks that `name` stands for, or None if it is no such name.
 
     "arithmetic" is "What is a + b?" for a and b under 50, and "arithmetic:N" under N.
     "arithmetic_test" is a fifth of the pairs, which "arithmetic" has in neither order.
@@ -23,7 +23,7 @@ def generated_tasks(name: str) -> list[Task] | None:
         return fact_tasks(held_out=name == "facts_test")
     if not (match := _NAME.fullmatch(name)):
         return None
-    bound = "50" if match[2] is None else match[2]
+    bound = "50" if match["bound"] is None else match["bound"]
     require(
         re.fullmatch(r"[0-9]{1,4}", bound) and 3 <= int(bound) <= 1000,
         f"{name}: the bound after the colon must be from 3 to 1000",
@@ -32,8 +32,13 @@ def generated_tasks(name: str) -> list[Task] | None:
     # RandomState's stream is frozen, so the split is the same under every NumPy.
     shuffled = [pairs[index] for index in np.random.RandomState(0).permutation(len(pairs))]
     cut = len(pairs) // _HELD_OUT_SHARE
-    if match[1]:
-        chosen = [pair[:: (-1) ** index] for index, pair in enumerate(shuffled[:cut])]
+    chosen = []
+    if match["test"]:
+        for index, (a, b) in enumerate(shuffled[:cut]):
+            chosen.append((b, a) if index % 2 else (a, b))  # or the larger would always be first
     else:
-        chosen = list(dict.fromkeys(p for pair in shuffled[cut:] for p in (pair, pair[::-1])))
+        for a, b in shuffled[cut:]:
+            chosen.append((a, b))
+            if a != b:
+                chosen.append((b, a))
     return [Task(f"What is {a} + {b}?", (str(a + b),)) for a, b in chosen]

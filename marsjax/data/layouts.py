@@ -3,9 +3,9 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 from marsjax.data.tables import Cells, Wanted, folded, unpacked
 from marsjax.records import Task
@@ -35,71 +35,99 @@ _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _DECIMAL_COMMA = re.compile(r"[-+]?[\d.]+,\d+")
 _SHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!"}
 
-Field = tuple[str, str, list[str]]
-"""The name that was sought, the row's key, and the keys below that."""
+
+class _Field(NamedTuple):
+    """The place of a value in a row."""
+
+    name: str
+    """What messages call it."""
+    key: str
+    path: Sequence[str] = ()
+    """The keys or list indices below `key`, if the name is dotted."""
+
+
+class _Fields(NamedTuple):
+    """The fields that matter in rows with the same keys."""
+
+    keys: tuple[str, ...]
+    """The first such row's keys. All their tasks share these strings, which saves memory."""
+    question: _Field
+    answers: list[_Field]
+    images: list[_Field]
 
 
 class Layout:
-    """Reads rows. `note` hears of whatever is dropped or doubtful; faults are `ValueError`s."""
+    """Turns rows into tasks, by the user's column names or else the usual ones."""
 
     def __init__(self, questions: Sequence[str], answers: Sequence[str]) -> None:
-        self._names = tuple(questions or _QUESTIONS), tuple(answers or _ANSWERS)
-        self._chosen = bool(answers)
-        self.wanted = Wanted(self._names, one_list=True, hint=_HINT)
+        self._question_names = tuple(questions or _QUESTIONS)
+        self._answer_names = tuple(answers or _ANSWERS)
+        self._answers_named = bool(answers)
+        self.wanted = Wanted((self._question_names, self._answer_names), one_list=True, hint=_HINT)
         self._fields = functools.lru_cache(256)(self._find_fields)
 
     def task(self, row: Any, note: Callable[[str], None]) -> Task | None:
+        """Returns a row's task, or None if it is skipped. A faulty row raises `ValueError`.
+
+        `note` is told of whatever is skipped, changed or doubtful.
+        """
         if not isinstance(row, dict):
             raise ValueError(f"a row must be a JSON object, not {row!r:.60}")
-        keys, questions, answers, images = self._fields(tuple(row))
-        for _, key, _ in images:
-            if not _blank(_value(row, key, [])):
+        keys, question_field, answer_fields, image_fields = self._fields(tuple(row))
+        for field in image_fields:
+            if not _blank(_value(row, field)):
                 note("skipped for an image")
                 return None
-        asked, question = _first(row, questions)
-        answered, answer = _first(row, answers)
+        question = _value(row, question_field)
+        answer_field, answer = _first_filled(row, answer_fields)
+        name = answer_field.name
         texts = _answers(answer)
         if not texts or not all(texts):
             problem = f"must be text, a number or a list of them, not {answer!r:.60}"
-            raise ValueError(f"{answered[0]!r} {problem}")
-        if folded(answered[0]) == "solution" and isinstance(answer, str) and "####" not in answer:
+            raise ValueError(f"{name!r} {problem}")
+        if folded(name) == "solution" and isinstance(answer, str) and "####" not in answer:
             if not (final := _final_answer(answer)):
                 note("skipped for a solution with no \\boxed answer")
                 return None
             texts = (final,)
         if type(row) is Cells:
             if texts[0] in _SHEET_ERRORS:
-                raise ValueError(f"{answered[0]!r} is a spreadsheet's error, {texts[0]}")
+                raise ValueError(f"{name!r} is a spreadsheet's error, {texts[0]}")
             if row.delimiter == ";" and _DECIMAL_COMMA.fullmatch(texts[0]):
                 note("with a comma in the answer, which is not read as a decimal point")
-        used = None if asked[2] else asked[1], None if answered[2] else answered[1]
-        columns = {key: row[key] for key in keys if key not in used}  # rows share `keys`' strings
-        return Task(_question(question, asked[0], note), texts, columns)
+        # A column that was only reached into holds more than was used, so it is kept.
+        used = [field.key for field in (question_field, answer_field) if not field.path]
+        columns = {key: row[key] for key in keys if key not in used}
+        return Task(_question(question, question_field.name, note), texts, columns)
 
-    def _find_fields(self, keys: tuple[str, ...]) -> tuple[Any, ...]:
-        found = []
-        for names in self._names:
-            found.append(_present(names, keys))
-            if not found[-1]:
-                raise ValueError(f"no {' or '.join(names)} field among {list(keys)!r:.200}{_HINT}")
-        questions, answers = found
-        if self._chosen and not answers[0][2]:  # later names are for other files, not for gaps
-            del answers[1:]
-        return keys, questions[:1], answers, _present(_IMAGES, keys)
+    def _find_fields(self, keys: tuple[str, ...]) -> _Fields:
+        questions = _required(self._question_names, keys)
+        answers = _required(self._answer_names, keys)
+        if self._answers_named and not answers[0].path:
+            del answers[1:]  # later names are for other files, not for gaps
+        return _Fields(keys, questions[0], answers, _present(_IMAGES, keys))
 
 
-def _present(names: Sequence[str], keys: Sequence[str]) -> list[Field]:
-    fields: list[Field] = []
-    for name in names:
-        top, *below = name.split(".")
-        if (key := _key(name, keys)) is not None:  # a flattened table has dots in its header
-            fields.append((key, key, []))
-        elif (key := _key(top, keys)) is not None:
-            fields.append((name, key, below))
+def _required(names: Sequence[str], keys: Sequence[str]) -> list[_Field]:
+    if not (fields := _present(names, keys)):
+        raise ValueError(f"no {' or '.join(names)} field among {list(keys)!r:.200}{_HINT}")
     return fields
 
 
-def _key(name: str, keys: Any) -> str | None:
+def _present(names: Sequence[str], keys: Sequence[str]) -> list[_Field]:
+    """Returns a field for each of `names` that a row with these keys may have."""
+    fields = []
+    for name in names:
+        top, *path = name.split(".")
+        if (key := _key(name, keys)) is not None:  # a flattened table has dots in its header
+            fields.append(_Field(key, key))
+        elif (key := _key(top, keys)) is not None:
+            fields.append(_Field(name, key, path))
+    return fields
+
+
+def _key(name: str, keys: Collection[str]) -> str | None:
+    """Returns the key that is `name`, or else the one that differs only in case and spacing."""
     if name in keys:
         return name
     alike = [key for key in keys if folded(str(key)) == folded(name)]
@@ -108,23 +136,26 @@ def _key(name: str, keys: Any) -> str | None:
     return alike[0] if alike else None
 
 
-def _first(row: dict[str, Any], fields: list[Field]) -> tuple[Field, Any]:
-    """The first field with a value, or else the first."""
+def _first_filled(row: dict[str, Any], fields: list[_Field]) -> tuple[_Field, Any]:
+    """Returns the first field that is not blank, or else the first, with its value."""
     for field in fields:
-        if type(value := row[field[1]]) is str and value[:1] not in "[{" and not field[2]:
-            return field, value  # the usual case, quickly
-        if not _blank(value := _value(row, field[1], field[2])):
+        if not _blank(value := _value(row, field)):
             return field, value
-    return fields[0], _value(row, *fields[0][1:])
+    return fields[0], _value(row, fields[0])
 
 
-def _value(row: dict[str, Any], key: str, below: list[str]) -> Any:
-    value = unpacked(row[key]) if type(row) is Cells else row[key]
-    for name in below:
+def _value(row: dict[str, Any], field: _Field) -> Any:
+    """Returns a field's value, or None if its path leads nowhere."""
+    value = row[field.key]
+    if type(row) is Cells:
+        value = unpacked(value)
+    for name in field.path:
         if isinstance(value, list) and name.isdecimal() and int(name) < len(value):
             value = value[int(name)]
+        elif isinstance(value, dict):
+            value = value.get(_key(name, value))
         else:
-            value = value.get(_key(name, value)) if isinstance(value, dict) else None
+            return None
     return value
 
 
@@ -133,6 +164,7 @@ def _blank(value: Any) -> bool:
 
 
 def _question(value: Any, name: str, note: Callable[[str], None]) -> str:
+    """Returns the question in a text or a chat, without another trainer's instructions."""
     if isinstance(value, list) and value and all(isinstance(turn, dict) for turn in value):
         turns = [turn for turn in value if turn.get("role") != "system"]
         if len(turns) != 1 or turns[0].get("role") != "user":
@@ -145,7 +177,8 @@ def _question(value: Any, name: str, note: Callable[[str], None]) -> str:
     if instruction := _BEFORE.match(text):
         text = text[instruction.end() :].lstrip()
     if text.endswith(_AFTER):
-        text = text.removesuffix(next(filter(text.endswith, _AFTER))).rstrip()
+        ending = next(ending for ending in _AFTER if text.endswith(ending))
+        text = text.removesuffix(ending).rstrip()
     if not text:
         raise ValueError(f"{name!r} must be text that asks something, not {value!r:.60}")
     if text != whole:
@@ -160,25 +193,30 @@ def _answers(value: Any) -> tuple[str, ...]:
 
 
 def _answer_text(value: Any) -> str:
-    """Empty if `value` is no answer."""
+    """Returns an answer as text, which is empty if `value` is no answer."""
     if isinstance(value, str):
         return value.rpartition("####")[2].strip()  # GSM8K puts a worked solution first
     if type(value) is int:
         return str(value)
     if type(value) in (float, Decimal) and math.isfinite(value):
-        text = format(Decimal(str(value)), "f")
+        text = format(Decimal(str(value)), "f")  # never with an exponent
         return text.rstrip("0").rstrip(".") if "." in text else text
     return ""
 
 
 def _final_answer(solution: str) -> str:
-    """What the last box holds; or, with no box, the solution if it is one word. Else empty."""
+    """Returns what the last box holds, or a one-word solution that has none; else empty text."""
     if not (boxes := list(_BOX.finditer(solution))):
         return solution.strip() if len(solution.split()) == 1 else ""
-    rest, depth = solution[boxes[-1].end() :], 0
+    rest = solution[boxes[-1].end() :]
     if not rest.startswith("{"):  # as in $\boxed 2$
         return rest.partition("$")[0].strip() if "$" in rest else ""
-    for brace in re.finditer(r"\\.|[{}]", rest):
-        if not (depth := depth + {"{": 1, "}": -1}.get(brace[0], 0)):
-            return rest[1 : brace.start()].strip()
+    depth = 0
+    for token in re.finditer(r"\\.|[{}]", rest):  # an escaped brace is one token, and is no brace
+        if token[0] == "{":
+            depth += 1
+        elif token[0] == "}":
+            depth -= 1
+        if depth == 0:
+            return rest[1 : token.start()].strip()
     return ""

@@ -1,4 +1,4 @@
-"""The local files that a path, a glob, a bucket's path or an hf:// address stands for."""
+"""Finds the local files that a path, a glob, a bucket's path or an hf:// address stands for."""
 
 import glob
 import os
@@ -18,7 +18,7 @@ _HUB = re.compile(
 
 
 def local_files(name: str) -> dict[str, Path]:
-    """Under the names that the user knows them by, in order of those."""
+    """Returns a source's files, fetched if remote, sorted by the names that the user knows."""
     if name.startswith("hf://"):
         files = _from_hub(name)
     elif storage.is_remote(name):

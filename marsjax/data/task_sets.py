@@ -14,6 +14,8 @@ from marsjax.records import Task
 
 @dataclasses.dataclass(frozen=True)
 class Columns(Options):
+    """The flags that say which fields of a row are its question and its answer."""
+
     question_column: tuple[str, ...] = flag(
         (), "The question's field or dotted path, if unusual; list several where files differ."
     )
@@ -24,6 +26,8 @@ class Columns(Options):
 
 @dataclasses.dataclass(frozen=True)
 class TaskConfig(Columns):
+    """The flags that name the training data and its mix."""
+
     train_data: str = flag(
         "", "Task files, globs or hf://datasets/ paths, as a,b; or arithmetic or facts."
     )
@@ -40,6 +44,7 @@ class TaskConfig(Columns):
 
 
 def training_order(config: TaskConfig, seed: int) -> TaskOrder:
+    """Returns the training tasks, loaded and in the order that `seed` gives them."""
     sources = [_load(config, name) for name in source_names(config.train_data)]
     require(sources, "--train_data is needed; try --flagfile=quickstart")
     sizes = [len(tasks) for tasks in sources]
@@ -49,7 +54,10 @@ def training_order(config: TaskConfig, seed: int) -> TaskOrder:
 
 def held_out_tasks(config: Columns, name: str, limit: int = 0) -> list[Task]:
     """Returns a file's first `limit` tasks, or all of them for 0. An empty name gives none."""
-    return _load(config, name)[: limit or None] if name else []
+    if not name:
+        return []
+    tasks = _load(config, name)
+    return tasks[:limit] if limit else tasks
 
 
 def _load(config: Columns, name: str) -> list[Task]:
@@ -59,13 +67,13 @@ def _load(config: Columns, name: str) -> list[Task]:
 
 
 def source_names(text: str) -> list[str]:
-    """Split at commas, but for those inside a local path or glob that exists."""
+    """Returns `text` split at commas, but for those inside a local path or glob that exists."""
     pieces, names = text.split(","), []
     while pieces:
-        for end in range(len(pieces), 0, -1):
+        for end in range(len(pieces), 0, -1):  # the longest name that exists wins
             name = ",".join(pieces[:end]).strip()
             if end == 1 or os.path.exists(path := os.path.expanduser(name)) or glob.glob(path):
                 break
         names.append(name)
         del pieces[:end]
-    return list(filter(None, names))
+    return [name for name in names if name]

@@ -17,6 +17,7 @@ from marsjax.errors import require
 from marsjax.records import Task
 
 _Distinct = dict[tuple[str, tuple[str, ...]], Task]
+"""Tasks by their question and answers, in the order in which they were read."""
 
 
 def load_tasks(
@@ -25,7 +26,7 @@ def load_tasks(
     question_column: str | Sequence[str] = (),
     answer_column: str | Sequence[str] = (),
 ) -> list[Task]:
-    """The tasks of a file, a glob, an hf://datasets/ address, or a set such as "arithmetic".
+    """Returns the tasks of a file, a glob, an hf://datasets/ address, or a set such as "facts".
 
     Files are JSON Lines, JSON, CSV, TSV or parquet, gzipped or not. The usual layouts need no
     column names. A name may be a dotted path; of several, the first that a row has is used.
@@ -39,7 +40,7 @@ def load_tasks(
     layout = Layout(_names(question_column), _names(answer_column))
     tasks: _Distinct = {}
     for shown, file in local_files(name).items():
-        with reading(shown), _no_collection():
+        with reading(shown), _gc_paused():
             summary = _read(file, layout, tasks)
         if summary:
             print(f"note: {shown}: {summary}", file=sys.stderr)
@@ -48,12 +49,13 @@ def load_tasks(
 
 
 def _names(column: str | Sequence[str]) -> list[str]:
-    return list(filter(None, [column] if isinstance(column, str) else column))
+    names = [column] if isinstance(column, str) else column
+    return [name for name in names if name]
 
 
 @contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """Rows make no cycles, and looking for some takes a fifth of a large file's time."""
+def _gc_paused() -> Iterator[None]:
+    """Pauses the cycle collector, which takes a fifth of a large file's time and finds nothing."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -64,7 +66,7 @@ def _no_collection() -> Iterator[None]:
 
 
 def _read(file: Path, layout: Layout, tasks: _Distinct) -> str:
-    """Adds to `tasks`, and says what happened to the rows, if anything did."""
+    """Adds a file's tasks to `tasks`. Returns a summary if any row is worth a note, else empty."""
     counts: collections.Counter[str] = collections.Counter()
     first: dict[str, str] = {}
     before, rows = len(tasks), 0
@@ -81,8 +83,13 @@ def _read(file: Path, layout: Layout, tasks: _Distinct) -> str:
             task = layout.task(row, note)
         except ValueError as error:
             raise BadRow(where, error) from error
-        if task and tasks.setdefault((task.question, task.answers), task) is not task:
+        if task is None:
+            continue
+        key = task.question, task.answers
+        if key in tasks:
             note("collapsed as repeats")
+        else:
+            tasks[key] = task
     notes = [f"{count:,} {what} (first at {first[what]})" for what, count in counts.items()]
     total = f"{len(tasks) - before:,} tasks from {rows:,} rows"
     return "; ".join([total, *notes]) if notes or not rows else ""
