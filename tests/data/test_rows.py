@@ -5,7 +5,9 @@ import csv
 import gzip
 import io
 import json
+import os
 import random
+import tracemalloc
 
 import pyarrow.parquet
 import pytest
@@ -118,6 +120,55 @@ def test_odd_files(tmp_path, name, content, expected):
 
 
 ROW = b'{"question": "Q", "answer": 1}'
+
+
+@pytest.mark.parametrize(
+    ("name", "around"),
+    [("a.jsonl", "%s"), ("a.json", "[%s]"), ("a.json", "[%s,]"), ("a.json", '{"data": [%s],}')],
+)
+def test_json_values_are_what_the_standard_library_reads(tmp_path, name, around):
+    """Streaming parsers refuse or change these, and a stored run's digest depends on them."""
+    row = r"""{"question": "half \ud83d, \udc00", "answer": 0, "answer": 12345678901234567890123,
+        "a": [NaN, -Infinity, 1e999, 1.0, 0.1, -0.0, 1]}""".replace("\n", "")
+    (tmp_path / name).write_text(around % row)
+    [task] = load_tasks(tmp_path / name)
+    assert (task.question, task.answers) == ("half \ud83d, \udc00", ("12345678901234567890123",))
+    assert repr(task.columns["a"]) == "[nan, -inf, inf, 1.0, 0.1, -0.0, 1]"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_byte_order_mark_names_the_encoding(tmp_path, encoding):
+    (path := tmp_path / "a.csv").write_text("\ufeffquestion,answer\ncaf\u00e9,1", encoding)
+    assert [task.question for task in load_tasks(path)] == ["caf\u00e9"]
+
+
+@pytest.mark.parametrize("start", [b"\0\0\0\0", b'"\0x"'])
+def test_a_nul_in_the_first_row_spoils_no_other(tmp_path, start):
+    (path := tmp_path / "a.jsonl").write_bytes(start + b'\n"kept"')
+    assert [passage.text for passage in Corpus(str(path))] == ["kept"]
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_pipe_is_read_like_a_file(kind, pack):
+    reader, writer = os.pipe()
+    os.write(writer, pack(saved([json.loads(ROW)], kind, random.Random(0))))
+    os.close(writer)
+    try:
+        assert [task.answers for task in load_tasks(f"/dev/fd/{reader}")] == [("1",)]
+    finally:
+        os.close(reader)
+
+
+def test_a_json_corpus_is_not_held_in_memory(tmp_path):
+    (path := tmp_path / "a.json").write_text(json.dumps([{"text": "a" * 1000}] * 5000, indent=1))
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in Corpus(str(path))) == 5000
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < path.stat().st_size / 5
 
 
 @pytest.mark.parametrize(
