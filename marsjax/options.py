@@ -14,17 +14,17 @@ class Trait(enum.Flag):
 
     NONE = 0
     FREE_TO_CHANGE = enum.auto()
-    """It does not tell experiments apart, so the default run folder does not depend on it."""
+    """A flag that does not tell experiments apart, and so does not name the run folder."""
     NOT_INHERITED = enum.auto()
-    """`evaluate`, `ask` and `load` do not take it from the run whose weights they use."""
+    """A flag that `evaluate`, `ask` and `load` do not take from the run that they use."""
     CHANGES_NO_SCORE = enum.auto()
-    """An evaluation's stored samples still hold when it changes."""
+    """A flag whose change leaves an evaluation's stored samples valid."""
     GRADING_ONLY = enum.auto()
-    """It matters only to grading, so `ask` and `load` do not take it from the run."""
+    """A flag that only grading needs, and that `ask` and `load` do not take from the run."""
     PER_HOST = enum.auto()
-    """It says how this process finds the others, so it is neither stored nor compared."""
+    """A flag by which this process finds the others. It is neither stored nor compared."""
     ADDED_LATER = enum.auto()
-    """The first release lacked it, so it yields its name to a user's field of that name."""
+    """A flag that the first release lacked, which yields its name to a user's field."""
 
 
 class OptionError(MarsjaxError):

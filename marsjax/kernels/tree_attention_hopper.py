@@ -27,7 +27,7 @@ _FORWARD_STAGES, _BACKWARD_STAGES, _HALVES = 3, 4, BLOCK // ROWS
 
 
 class BlockLists(NamedTuple):
-    """For each block of tokens, the blocks that it meets: first those that need no mask."""
+    """The blocks that each block of tokens attends to, those that need no mask first."""
 
     blocks: Int[Array, "blocks blocks"]
     unmasked: Int[Array, "blocks"]
