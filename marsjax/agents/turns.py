@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from marsjax.options import Options, option
-from marsjax.records import Reply, Request, Sample
+from marsjax.records import Reply, Request, RequestKey, Sample
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +89,11 @@ def turn_id(turn: Turn) -> str:
     """Returns `<task id>/<request id>/<sample index>`, which is unique in a run."""
     task_id, request_id = turn._request.key
     return f"{task_id}/{request_id}/{turn._sample_index}"
+
+
+def request_key(turn: Turn) -> RequestKey:
+    """Returns the key of the request that a turn answered, which its siblings share."""
+    return turn._request.key
 
 
 def oldest_version(turn: Turn) -> int:

@@ -1,1 +1,1 @@
-"""The command line: each command's flags in, one call, and text out."""
+"""The commands: their whole configs, and how each puts the other folders' parts together."""

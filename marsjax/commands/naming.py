@@ -11,7 +11,7 @@ from marsjax.storage import digest
 from marsjax.store.run_folder import folder_path, stored_flags
 
 _NO_PART_OF_A_RUN = Trait.FREE_TO_CHANGE | Trait.PER_HOST
-_PREFIXES_OF_THE_FIRST_RELEASE = "checkpoint_", "eval_", "profile_", "report_"
+_OLD_PREFIXES = "checkpoint_", "eval_", "profile_", "report_"
 
 
 def default_run_dir(flags: Flags) -> str:
@@ -19,13 +19,18 @@ def default_run_dir(flags: Flags) -> str:
     system = re.split(r"\W", flags.as_text()["system"])[-1]
     changed = flags.as_text(changed_only=True, without=_NO_PART_OF_A_RUN)
     # The first release left a system's flags out of the digest if they began as its own did. A
-    # run that it began in such a folder goes on there.
-    omitted = {name for name in changed if name.startswith(_PREFIXES_OF_THE_FIRST_RELEASE)}
-    if omitted:
-        others = {name: text for name, text in changed.items() if name not in omitted}
-        old_run_dir = f"runs/{system}-{digest(others, 4)}"
-        if _holds_run_with(old_run_dir, {name: changed[name] for name in omitted}):
-            return old_run_dir
+    # run that it began in such a folder goes on there, under the same values only.
+    settings = flags.as_text("system", without=_NO_PART_OF_A_RUN)
+    omitted = {name: settings[name] for name in settings if name.startswith(_OLD_PREFIXES)}
+    others = {name: text for name, text in changed.items() if name not in omitted}
+    old_run_dir = f"runs/{system}-{digest(others, 4)}"
+    stored = _stored_flags(old_run_dir) if omitted else None
+    if stored is None:
+        return f"runs/{system}-{digest(changed, 4)}"
+    if all(stored.get(name) == omitted[name] for name in omitted if name in stored | changed):
+        return old_run_dir
+    if changed == others:  # the usual digest would name the folder of the other run
+        changed = others | omitted
     return f"runs/{system}-{digest(changed, 4)}"
 
 
@@ -48,6 +53,6 @@ def evaluation_identity(
     }
 
 
-def _holds_run_with(run_dir: str, values: dict[str, str]) -> bool:
+def _stored_flags(run_dir: str) -> dict[str, str] | None:
     path = folder_path(run_dir)
-    return (path / "flags.txt").exists() and values.items() <= stored_flags(path).items()
+    return stored_flags(path) if (path / "flags.txt").exists() else None

@@ -70,12 +70,12 @@ class Evaluator:
         self._folder.flush()
 
     def _store(self, sample: SampleToRun, result: Any, events: list[Event]) -> None:
-        """Stores a sample. One that met an outage has no scores, whatever its system made of it."""
-        errors = [event["error"] for event in events if event["kind"] == "outage"]
-        if isinstance(result, Exception) and not errors:
-            errors = [str(result)]
-        if errors:
-            self._folder.add(sample, {}, errors[-1], events)
+        """Stores a sample. After an outage, its scores stand only if the system gave them all."""
+        outages = [event["error"] for event in events if event["kind"] == "outage"]
+        if isinstance(result, Exception):
+            self._folder.add(sample, {}, outages[-1] if outages else str(result), events)
+        elif outages:
+            self._folder.add(sample, {} if None in result.values() else result, outages[-1], events)
         else:
             self._folder.add(sample, result, None, events)
 

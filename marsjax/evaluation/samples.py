@@ -12,11 +12,11 @@ MAX_SAMPLES = 2**16
 
 def task_digest(system: System, task: Task) -> str:
     """Returns a digest of everything in a task that the system's scores can depend on."""
-    content: list[object] = [task.question, task.answers]
     is_built_in = type(system).__module__.startswith("marsjax.")  # these read no other column
-    if task.columns and not is_built_in:
-        content.append({str(name): repr(value) for name, value in task.columns.items()})
-    return digest(content, 8)
+    if is_built_in or not task.columns:
+        return _digest_without_columns(task)
+    columns = {str(name): repr(value) for name, value in task.columns.items()}
+    return digest([task.question, task.answers, columns], 8)
 
 
 def sample_keys(system: System, task: Task, samples: int) -> list[SampleKey]:
@@ -46,6 +46,11 @@ def wanted_samples(
 
 
 def missing_samples(wanted: Sequence[SampleToRun], folder: EvaluationFolder) -> list[SampleToRun]:
-    """Returns the samples that the folder lacks, or holds with no score."""
-    scored = {key for key, result in folder.results.items() if result.numbers}
-    return [sample for sample in wanted if sample.key not in scored]
+    """Returns the samples that the folder lacks, or holds with no score or an outage."""
+    folder.adopt({_digest_without_columns(each.task): each.key.task_digest for each in wanted})
+    done = {key for key, result in folder.results.items() if result.numbers and not result.outage}
+    return [sample for sample in wanted if sample.key not in done]
+
+
+def _digest_without_columns(task: Task) -> str:
+    return digest([task.question, task.answers], 8)

@@ -16,9 +16,9 @@ from marsjax.store.evaluation_folder import EvaluationFolder, SampleResult
 class FileScores:
     """The scores of one file's tasks.
 
-    A sample that met an outage is never scored as wrong: its task is skipped. But a grader may
-    fail mostly on wrong answers, so each accuracy then also has a lower bound, which does count
-    those samples as wrong.
+    A sample that an outage left unscored is never scored as wrong: its task is skipped. But a
+    grader may fail mostly on wrong answers, so each accuracy then also has a lower bound, which
+    does count those samples as wrong.
     """
 
     scored: list[tuple[Task, list[SampleResult]]]
@@ -49,13 +49,14 @@ def score_file(
         if all(result.numbers for result in results):
             scored.append((task, results))
     scored_results = [result for _, results in scored for result in results]
+    lower_bounds = _lower_bounds(all_results)
     return FileScores(
         scored=scored,
         skipped=len(tasks) - len(scored),
         outages=sum(result.outage for result in all_results),
         means=system.summarize(_means(scored_results)) if scored else {},
-        lower_bounds=_lower_bounds(all_results),
-        warnings=_warnings(all_results),
+        lower_bounds=lower_bounds,
+        warnings=_warnings(all_results, bool(lower_bounds)),
     )
 
 
@@ -88,12 +89,14 @@ def _lower_bounds(results: Sequence[SampleResult]) -> dict[str, float]:
     return bounds
 
 
-def _warnings(results: Sequence[SampleResult]) -> list[str]:
+def _warnings(results: Sequence[SampleResult], has_lower_bounds: bool) -> list[str]:
     """Returns a line for each way in which samples were left out of the means, or cut short."""
-    outages, other_errors = [], []
+    outages, handled_outages, other_errors = [], [], []
     without_accuracy, without_turn = 0, collections.Counter[str]()
     for result in results:
-        if result.outage:
+        if result.outage and result.numbers:
+            handled_outages.append(result.error)
+        elif result.outage:
             outages.append(result.error)
         elif result.error is not None:
             other_errors.append(result.error)
@@ -102,10 +105,17 @@ def _warnings(results: Sequence[SampleResult]) -> list[str]:
             without_accuracy += None in accuracies or not result.numbers
             without_turn.update(result.prompts_too_long.keys())
 
-    left_out = "and are left out, so the true accuracy may be as low as accuracy_lower_bound"
+    left_out = "and are left out, which may flatter the scores"
+    if has_lower_bounds:
+        left_out = "and are left out, so the true accuracy may be as low as accuracy_lower_bound"
     total, warnings = f"of {len(results)} samples", []
     if outages:
         warnings.append(f"{len(outages)} {total} met an outage {left_out}: {outages[0]}")
+    if handled_outages:
+        warnings.append(
+            f"{len(handled_outages)} {total} met an outage, and count as the system scored them: "
+            f"{handled_outages[0]}"
+        )
     if other_errors:
         warnings.append(f"{len(other_errors)} {total} failed {left_out}: {other_errors[0]}")
     if without_accuracy:

@@ -15,6 +15,15 @@ from marsjax.options import OptionError, Trait
 
 _SYSTEM = "system"
 _YIELDED_PREFIX = "marsjax_"
+# The first release gave these traits by name, and so also to the fields of a user's own system.
+_TRAITS_BY_NAME = {
+    "cache_dir": Trait.CHANGES_NO_SCORE,
+    "outage_seconds": Trait.CHANGES_NO_SCORE,
+    "request_concurrency": Trait.CHANGES_NO_SCORE,
+    "judge_url": Trait.GRADING_ONLY,
+    "judge_model": Trait.GRADING_ONLY,
+    "eval_solver_only": Trait.NOT_INHERITED,
+}
 
 
 class Flags:
@@ -57,7 +66,8 @@ class Flags:
         for name, text in (inherited or {}).items():
             if name in self and not self._fields[name].traits & not_inherited:
                 _parse(self._values, [f"--{name}={text}"])
-        undefined = {name for name in ignored_in_files if name not in self}
+        ignored = [*ignored_in_files, *(_YIELDED_PREFIX + name for name in ignored_in_files)]
+        undefined = {name for name in ignored if name not in self}
         given = [a for a in expanded if a in arguments or _flag_name(a) not in undefined]
         if words := _parse(self._values, given):
             require(
@@ -115,7 +125,8 @@ class Flags:
                     name = _YIELDED_PREFIX + name
                 require(name not in self, f"the system's field {name!r} is already a flag")
                 self._names[part][field.name] = name
-                self._fields[name] = field
+                traits = field.traits | _TRAITS_BY_NAME.get(name, Trait.NONE)
+                self._fields[name] = field._replace(traits=traits)
                 self._define(name, field, part)
 
     def _define(self, name: str, field: Field, part: str) -> None:

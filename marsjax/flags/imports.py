@@ -89,7 +89,8 @@ def own_code(system: System) -> list[str]:
     folders = {file.parent for file in defining}
     imported = _user_files(sys.modules.copy().values())
     files = defining | {file for file in imported if file.parent in folders}
-    return sorted(file.read_text(errors="replace") for file in files)
+    # A module from a zip archive has a path, but no file there.
+    return sorted(file.read_text(errors="replace") for file in files if file.is_file())
 
 
 def _user_files(modules: Iterable[Any]) -> set[Path]:

@@ -1,1 +1,1 @@
-"""The training engine: it packs samples into rows, and takes sharded GRPO updates on them."""
+"""The learner: it packs samples into rows, and takes sharded GRPO updates on them."""

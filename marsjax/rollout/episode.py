@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from marsjax.agents.groups import Group
 from marsjax.agents.runtime import Call, Event
-from marsjax.agents.turns import Turn, oldest_version, trained_turns, turn_id
+from marsjax.agents.turns import Turn, oldest_version, request_key, trained_turns
 from marsjax.errors import Changed, require
-from marsjax.records import Request
+from marsjax.records import Request, RequestKey
 from marsjax.rollout.event_loop import OUTSIDE_WAIT, EventLoop
 from marsjax.rollout.snapshot import JournalEntry, Result
 
@@ -33,8 +33,8 @@ class Episode:
         self.next_request_id = 0
         self.open_requests: dict[int, OpenRequest] = {}
         self.journal: list[JournalEntry] = []
-        self.held_versions: dict[str, int] = {}
-        """By turn id, the oldest policy version of each turn that a later group may train."""
+        self.held_versions: dict[RequestKey, int] = {}
+        """The oldest policy version of each request whose turns a later group may train."""
         # What the task has given since `clear_output`.
         self.groups: list[Group] = []
         self.counts: collections.Counter[str] = collections.Counter()
@@ -78,17 +78,19 @@ class Episode:
     def hold(self, turns: Sequence[Turn]) -> None:
         """Notes that these turns may still be trained, so that updates wait for them."""
         for turn in turns:
-            self.held_versions[turn_id(turn)] = oldest_version(turn)
+            key, version = request_key(turn), oldest_version(turn)
+            self.held_versions[key] = min(version, self.held_versions.get(key, version))
 
     def emit(self, group: Group) -> None:
-        """Adds a group to the output, and releases the turns that it trains.
+        """Adds a group to the output, and releases the requests whose turns it trains.
 
-        Another role's turn in the same conversation stays held, since its own group is to come.
+        Their other replies are released too, since a system may leave some out for good. Another
+        role's turn in the same conversation stays held, since its own group is to come.
         """
         self.groups.append(group)
         for last_turn in group.turns:
             for turn in trained_turns(last_turn):
-                self.held_versions.pop(turn_id(turn), None)
+                self.held_versions.pop(request_key(turn), None)
 
     def clear_output(self) -> None:
         """Forgets the groups, counts and events, once they have been handed over."""

@@ -1,13 +1,14 @@
 """The bound on staleness: no trained token lags the policy by more than `--max_staleness`.
 
 A token's staleness is the number of updates between the policy that sampled it and the one that
-trains on it. The pipeline holds the bound in three ways:
+trains on it. `pipeline.py` holds the bound in three ways:
 
-1. An update waits while an open task holds a token that is on its last chance.
+1. An update waits while an open task holds a token that is on its last chance. `episode.py` says
+   which tokens a task holds.
 2. An update takes every queued group that is on its last chance, even beyond its usual size.
 3. A token that is past the bound all the same carries no loss, and is counted in `stale_tokens`.
-   That happens if a system trains a turn again long after its first group, or if a run is
-   resumed with a lower bound.
+   That happens if a system trains a turn long after the first group of its request, or if a run
+   is resumed with a lower bound.
 
 Waiting comes first because dropping would fall on the longest replies.
 """

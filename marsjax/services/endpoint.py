@@ -21,7 +21,7 @@ _THINKING = re.compile(r"(?:\s*<think>)?(.*)</think>|\s*<think>(.*)", re.DOTALL)
 class EndpointConfig(Options):
     """The flags that hand roles to other models."""
 
-    endpoint_roles: tuple[str, ...] = flag((), "The roles that another model plays.")
+    endpoint_roles: tuple[str, ...] = flag((), "The roles that another model answers for.")
     endpoint_url: tuple[str, ...] = flag(
         (), "An OpenAI-compatible base URL, or one a role.", Trait.CHANGES_NO_SCORE
     )

@@ -5,7 +5,8 @@ A checkpoint is the training state, saved once a step, and a rollout snapshot ta
     checkpoints/<step>/state/         the weights and Adam's state, in Orbax's format
     checkpoints/<step>/host-<n>.zip   a `Checkpoint`; `n` counts the snapshots of that step
 
-Every stored name is spelt out in this file, so renaming a field elsewhere changes no format.
+Every stored name is spelt out here, in `rollout_log.py` or in `identity.py`, so renaming a field
+elsewhere changes no format.
 """
 
 import dataclasses

@@ -20,6 +20,7 @@ from marsjax.version import VERSION
 
 FORMAT_VERSION = 1
 _MANIFEST = "evaluation.json"
+_ADOPTED = "adopted.json"
 _FLUSH_SECONDS = 10
 _NEEDED_KEYS = {"task_digest", "sample", "scores", "tokens", "error", "prompts_too_long"}
 
@@ -47,7 +48,7 @@ class SampleResult:
     """What one try at a task gave, without its turns."""
 
     scores: Mapping[str, float | str | None]
-    """What `System.evaluate` returned. It is empty if there was an error."""
+    """What `System.evaluate` returned. It is empty if an error left a score missing."""
     error: str | None
     outage: bool
     """Whether that error was an outage, rather than a prompt over its limit."""
@@ -83,6 +84,7 @@ class EvaluationFolder:
         self._unwritten: list[str] = []
         self._written_at = time.monotonic()
         self._file_count = 0
+        self._digests_cover_columns = True
         self._owns_lock = run_lock is None
         self._lock = run_lock or RunLock(path, "--output")
         try:
@@ -121,6 +123,23 @@ class EvaluationFolder:
         }
         self._unwritten.append(json.dumps(row) + "\n")
         self._remember(row)
+
+    def adopt(self, digests: Mapping[str, str]) -> None:
+        """Makes a first-release folder's samples count under the digests that cover columns.
+
+        `digests` maps each task's old digest to its present one. The first mapping of a task is
+        stored and kept, so a later change to its columns is noticed.
+        """
+        if self._digests_cover_columns:
+            return
+        stored = next(iter(read_rows(self.path / _ADOPTED)), {}).get("digests", {})
+        adopted = {old: new for old, new in digests.items() if old != new} | stored
+        if adopted != stored:
+            content = {"format_version": FORMAT_VERSION, "digests": adopted}
+            self._write(_ADOPTED, json.dumps(content) + "\n")
+        for key, result in list(self.results.items()):
+            if key.task_digest in adopted:
+                self.results.setdefault(key._replace(task_digest=adopted[key.task_digest]), result)
 
     def flush_if_due(self) -> None:
         """Flushes, if some seconds have passed since the last time."""
@@ -181,10 +200,12 @@ class EvaluationFolder:
                 "identity": self._identity,
                 "weights": weights,
                 "marsjax": VERSION,
+                "digests_cover_columns": True,
             }
             self._write(_MANIFEST, json.dumps(manifest) + "\n")
             return
         require_format(self.path, saved[0], FORMAT_VERSION)
+        self._digests_cover_columns = saved[0].get("digests_cover_columns", False)
         ours, theirs = self._identity, saved[0].get("identity", {})
         changed = sorted(name for name in {*theirs, *ours} if theirs.get(name) != ours.get(name))
         require(

@@ -78,6 +78,7 @@ class RunLock:
         return True
 
     def _beat(self) -> None:
+        """Rewrites the lock file every few seconds, until it is released or taken over."""
         for beat in itertools.count(1):
             if self._released.wait(_BEAT_SECONDS):
                 return

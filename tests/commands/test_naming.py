@@ -42,6 +42,12 @@ class OwnCache(Research):
     cache_dir: str = "mine"
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OwnServices(Single):
+    cache_dir: str = ""
+    judge_url: str = ""
+
+
 def flags_of(system, *arguments):
     return training_flags([*BASICS, f"--system={__name__}:{system.__name__}", *arguments])
 
@@ -84,6 +90,7 @@ def test_a_run_that_the_first_release_began_in_a_shared_folder_goes_on_there():
     store_flags(shared, flags_of(Reporting, "--report_max_tokens=5"))
     assert default_run_dir(flags_of(Reporting, "--report_max_tokens=5")) == shared
     assert default_run_dir(flags_of(Reporting, "--report_max_tokens=6")) != shared
+    assert default_run_dir(flags_of(Reporting)) != shared
 
 
 def test_a_later_flag_yields_to_a_users_field():
@@ -124,3 +131,16 @@ def test_a_field_keeps_its_traits_when_a_subclass_gives_it_another_default():
     flags = flags_of(OwnCache, "--cache_dir=elsewhere", "--max_turns=3")
     changed = flags.as_text("system", changed_only=True, without=Trait.CHANGES_NO_SCORE)
     assert changed == {"max_turns": "3"}
+
+
+def test_a_users_field_keeps_the_traits_that_the_first_release_gave_its_name():
+    flags = flags_of(OwnServices, "--cache_dir=elsewhere", "--judge_url=down")
+    assert "cache_dir" not in flags.as_text("system", without=Trait.CHANGES_NO_SCORE)
+    store_flags("run", flags)
+    assert inference_flags(["--run_dir=run"], configs.AskConfig).build()["system"].judge_url == ""
+
+
+def test_a_flag_file_with_a_yielded_training_flag_serves_the_other_commands(tmp_path):
+    (tmp_path / "mine.flags").write_text("--model=tiny\n--marsjax_batch_per_replica\n")
+    arguments = [f"--system={__name__}:TakesLaterNames", "--flagfile=mine.flags"]
+    assert inference_flags(arguments, configs.AskConfig).build()["system"].batch_per_replica == 1

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import json
 
 import pytest
 
@@ -45,6 +46,31 @@ def test_a_grader_that_fails_on_wrong_answers_raises_no_score_unseen(grader, cau
 
 
 @dataclasses.dataclass(frozen=True)
+class ScoresOutages(Single):
+    fallback: float | None = 0.0
+
+    async def evaluate(self, ctx, task):
+        score = await ctx.grade(self.grader, await self.answer(ctx, task.question), task)
+        return {"score": self.fallback if score is None else score, "tries": 1}
+
+
+def test_an_outage_that_the_system_scored_itself_counts_and_is_warned_of(tmp_path):
+    system = ScoresOutages(grader=times_out_when_wrong)
+    scores, _ = evaluate_scripted(system, TWO_OF_EIGHT, repeat, tmp_path)
+    assert scores.counts == {"n": 8, "skipped": 0, "outages": 6} and scores.means["score"] == 0.25
+    [warning] = scores.warnings
+    assert "count as the system scored them" in warning
+    assert evaluate_scripted(system, TWO_OF_EIGHT, repeat, tmp_path)[1] == 6
+
+
+def test_an_outage_under_another_name_than_accuracy_is_warned_of(tmp_path):
+    system = ScoresOutages(grader=times_out_when_wrong, fallback=None)
+    scores, _ = evaluate_scripted(system, TWO_OF_EIGHT, repeat, tmp_path)
+    [warning] = scores.warnings
+    assert scores.skipped == 6 and "may flatter" in warning and "lower_bound" not in warning
+
+
+@dataclasses.dataclass(frozen=True)
 class Evasive(Single):
     way: str = ""
 
@@ -83,3 +109,16 @@ def test_a_changed_column_is_scored_again_and_an_unchanged_one_is_not(tmp_path):
     # A built-in system reads no column, so its stored samples outlast a change to one.
     assert accuracy_and_requests(Single(), "4") == (1, 1)
     assert accuracy_and_requests(Single(), "5") == (1, 0)
+
+
+def test_samples_that_the_first_release_stored_are_kept_until_a_column_changes(tmp_path):
+    def requests(system, expected):
+        tasks = [Task("#4#", ("4",), {"expected": expected})]
+        return evaluate_scripted(system, tasks, repeat, tmp_path)[1]
+
+    assert requests(Single(), "4") == 1  # stored under the digest that the first release used
+    [manifest] = tmp_path.rglob("evaluation.json")
+    content = json.loads(manifest.read_text())
+    del content["digests_cover_columns"]
+    manifest.write_text(json.dumps(content) + "\n")
+    assert [requests(ScoresFromColumn(), expected) for expected in "4454"] == [0, 0, 1, 0]

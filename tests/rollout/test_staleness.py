@@ -40,6 +40,11 @@ class Uneven(System):
         await ctx.generate(IDLER, [user("?")])
         return [turns[1]] * 2
 
+    async def only_some_replies_are_ever_emitted(self, ctx, turns):
+        while True:
+            ctx.emit(Group.score(turns[:2], [0, 1]))
+            turns = await ctx.generate(SOLVER, [user("?")], n=3)
+
     async def a_turn_is_continued_at_once(self, ctx, turns):
         ctx.emit(Group.score(turns, [0, 1]))
         return await ctx.generate(SOLVER, [turns[0], user("At length.")], n=2)
@@ -90,13 +95,18 @@ def train(pipeline, sampler, updates):
     ("detour", "trained_tokens"),
     [
         ("critic_is_emitted_first", 3),
-        ("one_sibling_is_emitted_first", 3),
         ("a_turn_is_continued_at_once", 3 + 41),
     ],
 )
 def test_updates_wait_for_a_turn_that_may_still_be_trained(detour, trained_tokens):
     worst, stale_tokens, samples = train(*start(detour, max_staleness=1), updates=40)
     assert (worst, stale_tokens, len(samples[-1].sampled)) == (1, 0, trained_tokens)
+
+
+def test_replies_that_a_system_leaves_out_hold_no_update_back():
+    pipeline, sampler = start("only_some_replies_are_ever_emitted", max_staleness=1)
+    worst, stale_tokens, samples = train(pipeline, sampler, updates=20)
+    assert worst <= 1 and stale_tokens == 0 and len(samples) > 10
 
 
 def test_a_turn_that_comes_back_too_late_carries_no_loss_and_is_counted():
