@@ -47,7 +47,8 @@ def test_the_merged_export_and_the_loaded_run_are_the_trained_policy(adapted, tm
     expected = plain_logits(learning.setup.model, learning.weights, tokens)
     assert_trees_close(plain_logits(tiny().config, merged, tokens), expected)
     with marsjax.load(run_dir) as system:
-        assert_trees_close(system._driver._sampler._device._weights, split(learning.weights), 0)
+        loaded = system._driver._sampler._device._worker.sampling._weights
+        assert_trees_close(loaded, split(learning.weights), 0)
 
 
 def test_one_bfloat16_base_serves_sampler_learner_and_reference_on_any_mesh(tmp_path):
