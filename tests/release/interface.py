@@ -45,7 +45,8 @@ def flags_of(*command):
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         assert cli.main([*command, "--help"]) == 0
     flags = {}
-    for entry in re.split(r"^  --", printed.getvalue(), flags=re.M)[1:]:
+    without_headings = re.sub(r"^\w+:$", "", printed.getvalue(), flags=re.M)
+    for entry in re.split(r"^  --", without_headings, flags=re.M)[1:]:
         switch, name, text = re.match(r"(\[no\])?(\w+): (.*)", " ".join(entry.split())).groups()
         kind = re.search(r"\((an integer|a number)\)$", text)
         default = re.search(r"\(default: '(.*)'\)", text)
@@ -87,7 +88,11 @@ def members_of(cls):
         if base.__module__.startswith("marsjax"):
             for name in [*inspect.get_annotations(base), *vars(base)]:
                 value = getattr(cls, name, None)
-                is_method = inspect.isroutine(value) and name not in inspect.get_annotations(base)
+                is_method = (
+                    inspect.isroutine(value)
+                    and callable(value)
+                    and name not in inspect.get_annotations(base)
+                )
                 if not name.startswith("_") or name in ("__enter__", "__exit__"):
                     members[name] = function_entry(value) if is_method else {"kind": "attribute"}
     return members
