@@ -36,9 +36,12 @@ def assign_rows(samples: Sequence[Sample], row_lengths: Sequence[int], shards: i
     too_little = math.ceil(groups.least_capacity / shards) - 1
     enough = capacity = math.ceil(len(samples) / shards) * longest_row
     best: list[Row] = []
+    tried: dict[tuple[int, ...], list[Row]] = {}
     while not best or enough > max(too_little + 1, too_little * _TOLERANCE):
-        lengths = _as_rows(sum(_as_rows(capacity, row_lengths)), row_lengths)
-        if rows := groups.fit(np.repeat(lengths, shards)):
+        lengths = tuple(_as_rows(sum(_as_rows(capacity, row_lengths)), row_lengths))
+        if lengths not in tried:  # near capacities round up to the same rows
+            tried[lengths] = groups.fit(np.repeat(lengths, shards))
+        if rows := tried[lengths]:
             best, enough = rows, capacity
         else:
             too_little = capacity
