@@ -6,7 +6,9 @@ private, and may change.
 
 from marsjax.agents.context import Context
 from marsjax.agents.groups import Group
+from marsjax.agents.prompts import Prompt, Prompts, load_prompts
 from marsjax.agents.system import System
+from marsjax.agents.toolbox import Toolbox
 from marsjax.agents.turns import Role, Turn
 from marsjax.data.tasks import load_tasks
 from marsjax.errors import MarsjaxError, Outage, PromptTooLong
@@ -18,21 +20,34 @@ from marsjax.records import Task
 from marsjax.rollout.serving import LoadedSystem
 from marsjax.tools.python.sandbox import run_python
 
+# isort: split
+# The built-in systems come last, since they are written with the names above.
+from marsjax.systems.research import Research
+from marsjax.systems.single import Single
+from marsjax.systems.svc import SolverVerifierCorrector
+
 __all__ = [
     "Context",
     "Group",
     "LoadedSystem",
     "MarsjaxError",
     "Outage",
+    "Prompt",
     "PromptTooLong",
+    "Prompts",
+    "Research",
     "Role",
+    "Single",
+    "SolverVerifierCorrector",
     "System",
     "Task",
+    "Toolbox",
     "Turn",
     "grade_exact",
     "grade_f1",
     "grade_math",
     "load",
+    "load_prompts",
     "load_tasks",
     "option",
     "run_python",

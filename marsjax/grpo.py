@@ -39,7 +39,7 @@ class Targets(NamedTuple):
     response: Int[Array, "rows targets"]
     """The index of the token's response in its row, from 0. A response never spans two rows."""
     rewarded: Bool[Array, "rows targets"]
-    """Whether the response's reward is 1."""
+    """Whether the response was right."""
     sampler_logp: Float[Array, "rows targets"]
     """The log-prob with which the sampler drew the token: verl's `rollout_log_probs`."""
     old_logp: Float[Array, "rows targets"] | None = None
@@ -73,7 +73,7 @@ def grpo_loss(
     where r = exp(logp - old_logp), d = reference_logp - logp, and
     w = min(exp(old_logp - sampler_logp), importance_cap), or 1 with no cap. That is truncated
     importance sampling. With `mask_mastered`, a token is mastered if it is nearly certain, and its
-    response was rewarded and has a low mean entropy.
+    response was right and has a low mean entropy.
     """
     active = targets.weight != 0
 

@@ -4,9 +4,12 @@ import dataclasses
 import enum
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from marsjax.errors import MarsjaxError
+
+Step = int | Literal["best"]
+"""A checkpoint's step, or the one that scored best in the run's evaluations."""
 
 
 class Trait(enum.Flag):
@@ -92,7 +95,7 @@ def _unmet_bound(value: Any, field: dataclasses.Field[Any]) -> str | None:
         return None
     if isinstance(value, float) and not math.isfinite(value):
         return "a finite number"
-    if (minimum := bound("minimum")) is not None and value < minimum:
+    if (minimum := bound("minimum")) is not None and value != "best" and value < minimum:
         return f"at least {minimum}"
     if (above := bound("above")) is not None and value <= above:
         return f"above {above}"

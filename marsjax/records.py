@@ -18,6 +18,8 @@ class Task:
     question: str
     answers: tuple[str, ...]
     columns: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    system: str = dataclasses.field(default="", kw_only=True)
+    """The row's own system message, if that is kept."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,3 +71,5 @@ class Sample:
     advantage: float
     routes: tuple[bytes, ...] = ()
     """The recorded experts of each sampled token; empty if none were recorded."""
+    correct: bool | None = None
+    """Whether its answer was right. With None, that is whether its reward is 1."""

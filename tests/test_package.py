@@ -1,3 +1,4 @@
+import ast
 import os
 import subprocess
 import sys
@@ -17,6 +18,17 @@ def test_the_public_interface_needs_no_jax():
 def test_the_manual_names_the_whole_public_interface():
     manual = (ROOT / "docs/systems.md").read_text()
     assert [name for name in marsjax.__all__ if f"`{name}" not in manual] == []
+
+
+def test_the_built_in_systems_use_only_public_names():
+    for path in ROOT.glob("marsjax/systems/**/*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module == "marsjax":
+                assert {alias.name for alias in node.names} <= set(marsjax.__all__), path
+            elif isinstance(node, ast.ImportFrom) and node.module.startswith("marsjax"):
+                assert node.module.startswith("marsjax.systems"), path
+            elif isinstance(node, ast.Attribute) and node.attr.startswith("_"):
+                assert ast.unparse(node.value) in ("self", "super()"), (path, node.attr)
 
 
 def test_the_list_of_commands_needs_no_jax():

@@ -1,6 +1,7 @@
 """Messages to token ids, and sampled ids to text, through the model's own chat template."""
 
 import datetime
+import functools
 import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -13,6 +14,7 @@ from marsjax.data.text import well_formed
 from marsjax.errors import MarsjaxError, first_line
 
 _THINK, _END_THINK = "<think>", "</think>"
+_CLOSE_THINKING = f"\n{_END_THINK}\n\n"
 _MESSAGE_ROLES = ("system", "user", "assistant", "tool")
 # A placeholder, for renderings that only find out what the template writes around a message.
 _QUESTION = {"role": "user", "content": "?"}
@@ -29,7 +31,10 @@ class Chat:
     encoded whole, exactly as transformers would.
     """
 
-    def __init__(self, tokenizer: Any, end_tokens: Collection[int]) -> None:
+    def __init__(self, tokenizer: Any, end_tokens: Collection[int], thinking: bool = True) -> None:
+        """With `thinking` off, each prompt ends as if the model had finished thinking."""
+        self._template_options = {} if thinking else {"enable_thinking": False}
+        self._thinking_closer = ""
         self._tokenizer = tokenizer
         self._end_tokens = end_tokens
         self._template = re.sub(
@@ -37,22 +42,33 @@ class Chat:
             lambda call: repr(_FIXED_DATE.strftime(call[2])),
             tokenizer.get_chat_template(),
         )
-        controls = {_THINK, _END_THINK}
+        controls, structural = {_THINK, _END_THINK}, {_THINK, _END_THINK}
         self._think_ids: dict[str, int] = {}
         for token_id, token in tokenizer.added_tokens_decoder.items():
             text = token.content
             if len(text) > 1 and (token.special or re.fullmatch(r"<.+>|\[.+\]", text)):
                 controls.add(text)
+            if len(text) > 1 and token.special:
+                structural.add(text)
             if text in (_THINK, _END_THINK):
                 self._think_ids[text] = token_id
-        any_control = "|".join(re.escape(control) for control in sorted(controls))
-        self._control_start = re.compile(f"(?=(?:{any_control})).", re.S)  # its first character
+        self._control_start = _first_character_of(controls)
+        self._structural_start = _first_character_of(structural)
         # Sentencepiece puts a space before a text; a piece of one is encoded behind an anchor.
         adds_space = self.decode(self._encode_text("\n") + self._encode_text("a")) == "\n a"
         self._anchor = "\n" if adds_space else ""
+        self._anchor_ids = self._encode_text(self._anchor)
         question = self._render([_QUESTION], add_generation_prompt=False)
         self._generation_prompt = self._render([_QUESTION]).removeprefix(question)
+        if not thinking and _is_thinking(self._generation_prompt):  # the template has no switch
+            self._thinking_closer = _CLOSE_THINKING
+            self._generation_prompt += _CLOSE_THINKING
         self.tool_format = "qwen" if self._asks_for_json_calls() else None
+
+    @functools.cached_property
+    def without_thinking(self) -> "Chat":
+        """The same template, with its thinking turned off."""
+        return Chat(self._tokenizer, self._end_tokens, thinking=False)
 
     def encode(
         self, messages: Sequence[Message], opening: str = "", tools: Sequence[Any] = ()
@@ -86,12 +102,28 @@ class Chat:
 
     def reply_ids(self, text: str) -> list[int]:
         """Returns the token ids of a reply that says `text`, as plain letters, and then ends."""
-        cuts = [0, *(control.end() for control in self._control_start.finditer(text)), len(text)]
-        pieces = [text[start:stop] for start, stop in itertools.pairwise(cuts)]
-        end = self._tokenizer.eos_token_id
-        if end is None:
-            end = min(self._end_tokens)
-        return [*self._encode_pieces(pieces), end]
+        return [*self._encode_pieces(_cut_after(self._control_start, text)), self._end_of_turn]
+
+    def demonstrated_ids(self, thinking: str, text: str) -> list[int]:
+        """Returns the token ids that the model should sample in order to think and say this.
+
+        Markup that a model writes itself, such as <tool_call>, becomes its token. Thinking tags
+        and special tokens inside either text stay letters.
+        """
+        is_open = _is_thinking(self._generation_prompt)
+        if thinking:
+            markup = ["" if is_open else f"{_THINK}\n", _CLOSE_THINKING]
+        elif is_open:
+            markup = ["", _CLOSE_THINKING]
+        else:  # where thinking is optional, as in Qwen3, a reply without any says so
+            skipped = self.without_thinking._generation_prompt
+            is_longer = skipped.startswith(self._generation_prompt)
+            markup = ["", skipped.removeprefix(self._generation_prompt) if is_longer else ""]
+        pieces = [""]
+        for before, content in zip(markup, (thinking, text), strict=True):
+            first, *rest = _cut_after(self._structural_start, content)
+            pieces[-1:] = [pieces[-1] + before + first, *rest]
+        return [*self._encode_pieces(pieces), self._end_of_turn]
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Returns the text of `tokens`, control tokens included."""
@@ -102,7 +134,7 @@ class Chat:
         if tokens and tokens[-1] in self._end_tokens:
             tokens = tokens[:-1]
         thinking, _, text = opening.rpartition(_END_THINK)
-        still_thinking = _THINK in (self._generation_prompt + opening).rpartition(_END_THINK)[2]
+        still_thinking = _is_thinking(self._generation_prompt + opening)
         before, ended, after, reopened = self._split_thinking(list(tokens))
         if ended:
             thinking, text, still_thinking = thinking + text + before, "", False
@@ -110,6 +142,17 @@ class Chat:
         if still_thinking or reopened:
             thinking, text = thinking + text, ""
         return thinking.strip().removeprefix(_THINK).strip(), text.strip()
+
+    @functools.cached_property
+    def _end_of_turn(self) -> int:
+        """The end token that the template writes after a reply, or else the tokenizer's own."""
+        stand_in, _ = _unused_characters([])
+        chat = [_QUESTION, {"role": "assistant", "content": stand_in}]
+        after = self._render(chat, add_generation_prompt=False).partition(stand_in)[2]
+        for token in [*self._encode_text(after), self._tokenizer.eos_token_id]:
+            if token in self._end_tokens:
+                return token
+        return min(self._end_tokens)
 
     def _asks_for_json_calls(self) -> bool:
         """Returns whether the template asks for tool calls as JSON in <tool_call>, like Qwen's."""
@@ -141,7 +184,7 @@ class Chat:
 
     def _decode_continuation(self, tokens: list[int]) -> str:
         """Returns the text of tokens that follow other text, so that a leading space is kept."""
-        return self.decode(self._encode_text(self._anchor) + tokens).removeprefix(self._anchor)
+        return self.decode(self._anchor_ids + tokens).removeprefix(self._anchor)
 
     def _render(
         self,
@@ -151,22 +194,24 @@ class Chat:
     ) -> str:
         """Returns the chat template's text for `messages`."""
         try:
-            return self._tokenizer.apply_chat_template(
+            text = self._tokenizer.apply_chat_template(
                 list(messages),
                 tools=list(tools) or None,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 chat_template=self._template,
+                **self._template_options,
             )
         except jinja2.TemplateError as error:
             raise MarsjaxError(f"the model's chat template failed: {first_line(error)}") from error
+        return text + self._thinking_closer if add_generation_prompt else text
 
     def _encode_text(self, text: str) -> list[int]:
         return self._tokenizer.encode(well_formed(text), add_special_tokens=False, verbose=False)
 
     def _encode_pieces(self, pieces: Sequence[str]) -> list[int]:
         """Returns the ids of pieces that follow other text. No token spans two of them."""
-        anchor = self._encode_text(self._anchor)
+        anchor = self._anchor_ids
         ids = []
         for piece in pieces:
             anchored = self._encode_text(self._anchor + piece)
@@ -175,6 +220,23 @@ class Chat:
             else:  # the anchor merged with the piece
                 ids += self._encode_text(piece)
         return ids
+
+
+def _is_thinking(text: str) -> bool:
+    """Returns whether a text opens a thought that it does not close."""
+    return _THINK in text.rpartition(_END_THINK)[2]
+
+
+def _first_character_of(strings: Collection[str]) -> re.Pattern[str]:
+    """Returns a pattern that matches the first character of any of the strings."""
+    any_string = "|".join(re.escape(string) for string in sorted(strings))
+    return re.compile(f"(?=(?:{any_string})).", re.S)
+
+
+def _cut_after(pattern: re.Pattern[str], text: str) -> list[str]:
+    """Returns the pieces of a text that is cut after each match."""
+    cuts = [0, *(match.end() for match in pattern.finditer(text)), len(text)]
+    return [text[start:stop] for start, stop in itertools.pairwise(cuts)]
 
 
 def _split_at_last_turn(messages: Sequence[Message]) -> tuple[Turn | None, Sequence[Message]]:

@@ -1,6 +1,7 @@
 """All that a system may do: sample, call tools, draw random numbers, and emit groups."""
 
 import hashlib
+import inspect
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -8,16 +9,21 @@ from typing import Any
 
 import numpy as np
 
+from marsjax import console
 from marsjax.agents.chat import Chat
+from marsjax.agents.demonstrations import demonstration_row
 from marsjax.agents.groups import Group
-from marsjax.agents.runtime import Call, Event, RolloutConfig, Runtime
+from marsjax.agents.runtime import Call, Event, RolloutConfig, Runtime, add_to_mean
 from marsjax.agents.turns import Message, Role, Turn, TurnRecord, conversation, turn_id
 from marsjax.errors import Outage, PromptTooLong, require
 from marsjax.records import Reply, Request, Task
 from marsjax.services.endpoint import Endpoint
 
-Grader = Callable[[str, tuple[str, ...]], float]
-"""(a reply's text, the accepted answers) -> a reward; True is 1 and False is 0."""
+Grader = Callable[..., float]
+"""(a reply's text, the accepted answers) -> a grade; True is 1 and False is 0.
+
+A parameter named `task` gets the `Task`, and the answers may then be left out.
+"""
 
 
 class Context:
@@ -53,7 +59,8 @@ class Context:
             "system's own roles do; make it a field of the system",
         )
         history = _with_history(tuple(messages))
-        prompt = self._config.chat.encode(history, opening, tools)
+        chat = self._chat_of(role)
+        prompt = chat.encode(history, opening, tools)
         if len(prompt) > role.max_prompt_tokens:
             self._runtime.counts[f"prompts_too_long/{role.name}"] += 1
             self._record(kind="too_long", role=role.name, tokens=len(prompt))
@@ -74,12 +81,12 @@ class Context:
         self._runtime.hold([m for m in history if isinstance(m, Turn) and m.role == role.name])
         if endpoint := self._config.endpoints.get(role.name):
             require(not tools, f"{role.name} has tool schemas, which an endpoint cannot be given")
-            said = await self._from_endpoint(endpoint, request, history, opening)
+            said = await self._from_endpoint(endpoint, role, request, history, opening)
         else:
             replies = await self._runtime.wait_for(request)
-            said = [(reply, *self._config.chat.read(reply.tokens, opening)) for reply in replies]
+            said = [(reply, *chat.read(reply.tokens, opening)) for reply in replies]
         turns = [
-            Turn(text, thinking, request, reply, sample_index, history, parent)
+            Turn(text, thinking, request, reply, sample_index, history, parent, tuple(tools))
             for sample_index, (reply, thinking, text) in enumerate(said)
         ]
         self._runtime.hold(turns)
@@ -101,7 +108,7 @@ class Context:
         return json.loads(result["value"])
 
     async def grade(self, grader: Grader, reply: Turn | str, task: Task) -> float | None:
-        """Returns the reward for a text or a turn: 0 if it is empty or truncated.
+        """Returns the grade of a text or a turn: 0 if it is empty or truncated.
 
         It returns None on an outage. A grader that returns None counts as one.
         """
@@ -109,8 +116,9 @@ class Context:
             reply = "" if reply.truncated else reply.text
         if not reply:
             return 0.0
+        args, kwargs = grader_arguments(grader, reply, task)
         try:
-            reward = await self.call(grader, reply, task.answers)
+            reward = await self.call(grader, *args, **kwargs)
         except Outage:
             return None
         if reward is None:
@@ -122,9 +130,9 @@ class Context:
         )
         return float(reward)
 
-    def count_tokens(self, messages: Sequence[Message]) -> int:
-        """Returns the length of the prompt that `generate` would make of `messages`."""
-        return len(self._config.chat.encode(_with_history(tuple(messages))))
+    def count_tokens(self, messages: Sequence[Message], role: Role | None = None) -> int:
+        """Returns the length of the prompt that `generate` would make of `messages` for a role."""
+        return len(self._chat_of(role).encode(_with_history(tuple(messages))))
 
     def tool_format(self, role: Role) -> str | None:
         """Returns "qwen" if the role's template asks for calls as JSON in <tool_call> tags."""
@@ -138,18 +146,37 @@ class Context:
         """Adds to `count/<name>` in the next update's row of metrics."""
         self._runtime.counts[f"count/{name}"] += amount
 
+    def average(self, name: str, value: float) -> None:
+        """Adds a value to `mean/<name>` in the next update's row of metrics."""
+        add_to_mean(self._runtime.counts, name, float(value))
+
+    def warn(self, message: str) -> None:
+        """Prints a warning, unless a task of this run has given the same one."""
+        if message not in self._config.warned:
+            self._config.warned.add(message)
+            console.warn(message)
+
     def emit(self, group: Group) -> None:
         """Hands a group to the trainer at once. The rest of the task goes on."""
         if not isinstance(group, Group):
             raise TypeError(f"emit takes a Group, from Group.score; got {type(group).__name__}")
         self._runtime.emit(group)
+        if self._config.record_events:
+            label = {} if group.label is None else {"label": group.label}
+            for turn in _rewarded_turns(group):
+                self._record(kind="rewarded", chat=demonstration_row(turn) | label)
 
     def rng(self) -> np.random.Generator:
         """Returns this task's generator. A system that draws from any other cannot be resumed."""
         return self._rng
 
     async def _from_endpoint(
-        self, endpoint: Endpoint, request: Request, history: Sequence[Message], opening: str
+        self,
+        endpoint: Endpoint,
+        role: Role,
+        request: Request,
+        history: Sequence[Message],
+        opening: str,
     ) -> list[tuple[Reply, str, str]]:
         """Returns a remote model's replies, each with its thinking and its text.
 
@@ -160,6 +187,8 @@ class Context:
         ]
         seeds = [(request.seed + index) % 2**31 for index in range(request.n)]
         sampling = {name: getattr(request, name) for name in ("max_tokens", "temperature", "top_p")}
+        if not role.thinking:  # as vLLM and SGLang take it
+            sampling["chat_template_kwargs"] = {"enable_thinking": False}
         said = []
         for reply in await self.call(endpoint, messages, opening, seeds, sampling, request.stop):
             thinking, text = reply["thinking"], reply["text"]
@@ -169,6 +198,10 @@ class Context:
             zeros = [0] * len(tokens)
             said.append((Reply(tokens, [*zeros], zeros, reply["finish"]), thinking, text))
         return said
+
+    def _chat_of(self, role: Role | None) -> Chat:
+        chat = self._config.chat
+        return chat if role is None or role.thinking else chat.without_thinking
 
     def _record_outage(self, error: str) -> None:
         self._runtime.counts["outages"] += 1
@@ -184,6 +217,39 @@ class Context:
         return int.from_bytes(hashlib.blake2b(name, digest_size=8).digest())
 
 
+def reads_task(grader: Grader) -> bool:
+    """Returns whether a grader has a parameter named `task`, with no default but None.
+
+    One with another default, as in `task="math"`, is the grader's own setting.
+    """
+    parameter = _parameters(grader).get("task")
+    return parameter is not None and parameter.default in (parameter.empty, None)
+
+
+def grader_arguments(
+    grader: Grader, text: str, task: Task
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Returns the positional and the keyword arguments with which a grader is called."""
+    if not reads_task(grader):
+        return (text, task.answers), {}
+    takes_answers = list(_parameters(grader)).index("task") > 1
+    return (text, task.answers) if takes_answers else (text,), {"task": task}
+
+
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except ValueError:  # a built-in need not tell its signature
+        return {}
+
+
+def _rewarded_turns(group: Group) -> list[Turn]:
+    """Returns a group's whole turns that are right or, where it does not say, earned 1 or more."""
+    rightness = group.correct or [reward is not None and reward >= 1 for reward in group.rewards]
+    members = zip(group.turns, rightness, strict=True)
+    return [turn for turn, is_right in members if is_right and not turn.truncated]
+
+
 def _turn_event(turn: Turn, chat: Chat) -> Event:
     """Returns a turn's transcript entry. Its prompt leaves out the turns that it continues."""
     record, earlier = TurnRecord.of(turn), conversation(turn)[:-1]
@@ -196,6 +262,7 @@ def _turn_event(turn: Turn, chat: Chat) -> Event:
         "role": record.role,
         "continues": continues,
         "prompt": chat.decode(turn._request.prompt[shown_tokens:]),
+        "prompt_tokens": len(turn._request.prompt) - shown_tokens,
         "id": record.id,
         "parent": record.parent_id,
         "thinking": record.thinking,

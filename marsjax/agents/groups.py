@@ -19,6 +19,8 @@ class Group:
     rewards: tuple[float | None, ...]
     advantages: tuple[float, ...]
     unparsed: tuple[bool, ...]
+    correct: tuple[bool | None, ...] = ()
+    label: bool | None = None
 
     @classmethod
     def score(
@@ -27,17 +29,27 @@ class Group:
         rewards: Sequence[float | None],
         *,
         unparsed: Sequence[bool] | None = None,
+        correct: Sequence[bool | None] | None = None,
+        label: bool | None = None,
     ) -> "Group":
         """Returns a group with advantages of (reward - mean) / population standard deviation.
 
         A reward of None, as after an outage, leaves its turn out of the statistics and the loss.
         `unparsed` marks turns for the logs only; by default, those that ended with no text.
+        `correct` says which turns are right, where that is not the same as a reward of 1.
+        `label` is the truth that a judging role was asked for. In each update, that role's groups
+        labelled True weigh as much as those labelled False, however few they are.
         """
         if unparsed is None:
             unparsed = [not turn.truncated and not turn.text for turn in turns]
         if not turns or not len(turns) == len(rewards) == len(unparsed):
             raise ValueError(
                 f"a group needs a reward for each turn: {len(rewards)} for {len(turns)}"
+            )
+        correct = [] if correct is None else list(correct)
+        if correct and len(correct) != len(turns):
+            raise ValueError(
+                f"correct needs a value for each turn: {len(correct)} for {len(turns)}"
             )
         roles = {turn.role for turn in turns}
         if len(roles) > 1:
@@ -48,6 +60,8 @@ class Group:
             rewards=values,
             advantages=_advantages(values),
             unparsed=tuple(unparsed),
+            correct=tuple(None if each is None else bool(each) for each in correct),
+            label=None if label is None else bool(label),
         )
 
     def select(self, indices: Sequence[int]) -> "Group":
@@ -62,6 +76,8 @@ class Group:
             rewards=tuple(self.rewards[i] for i in indices),
             advantages=tuple(self.advantages[i] for i in indices),
             unparsed=tuple(self.unparsed[i] for i in indices),
+            correct=tuple(self.correct[i] for i in indices if self.correct),
+            label=self.label,
         )
 
     @property

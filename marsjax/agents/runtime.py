@@ -13,7 +13,7 @@ from marsjax.records import Request
 from marsjax.services.endpoint import Endpoint
 
 Event = dict[str, Any]
-"""One entry of a task's transcript. Its `kind` is turn, source, outage or too_long."""
+"""One entry of a task's transcript. Its `kind` is turn, source, outage, too_long or rewarded."""
 
 CallResult = dict[str, str]
 """`{"value": JSON text}`, so that a first run and a replay see the same, or `{"outage": why}`."""
@@ -33,6 +33,8 @@ class RolloutConfig:
     """The remote models that answer for some roles, by role."""
     record_events: bool = False
     """Whether tasks keep a transcript. It costs a decoding of every prompt."""
+    warned: set[str] = dataclasses.field(default_factory=set)
+    """The systems' warnings that have been printed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +50,24 @@ class Call:
         """The function's qualified name, looking through `functools.partial`."""
         function = getattr(self.function, "func", self.function)
         return getattr(function, "__qualname__", type(function).__qualname__)
+
+
+def add_to_mean(counts: Any, name: str, value: float) -> None:
+    """Adds a value to the two counters from which `with_means` makes `mean/<name>`."""
+    counts[f"mean_sum/{name}"] += value
+    counts[f"mean_count/{name}"] += 1
+
+
+def with_means(counts: Mapping[str, float]) -> dict[str, float]:
+    """Returns the counters, with each pair that `add_to_mean` made replaced by its mean."""
+    metrics = {}
+    for key, value in counts.items():
+        kind, _, name = key.partition("/")
+        if kind == "mean_count":
+            metrics[f"mean/{name}"] = counts[f"mean_sum/{name}"] / value
+        elif kind != "mean_sum":
+            metrics[key] = value
+    return metrics
 
 
 class Runtime(Protocol):

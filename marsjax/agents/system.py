@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from marsjax.agents.context import Context, Grader
 from marsjax.agents.turns import Role
+from marsjax.errors import MarsjaxError
 from marsjax.graders.math.grader import grade_math
 from marsjax.graders.math.replies import final_answers
 from marsjax.options import Options, option
@@ -20,7 +21,9 @@ class System(Options, abc.ABC):
     flag_defaults: ClassVar[Mapping[str, str]] = {}
     """Defaults for the engine's flags that are part of this system's method."""
 
-    grader: Grader = option(grade_math, "module:function, from (text, answers) to a reward.")
+    grader: Grader = option(
+        grade_math, "module:function, from (text, answers) or (text, task) to a grade."
+    )
 
     def prepare(self) -> None:
         """Runs once, before the model loads: the place to build indexes and to check services."""
@@ -41,12 +44,20 @@ class System(Options, abc.ABC):
         answer = await self.answer(ctx, task.question)
         return {"accuracy": await ctx.grade(self.grader, answer, task), "answer": answer}
 
+    async def evaluate_voter(self, ctx: Context, task: Task) -> dict[str, float | str | None]:
+        """Returns the scores of one more try by a role alone, which `--eval_vote` makes a ballot.
+
+        They are that role's `accuracy/<role>`, `answer/<role>` and `length/<role>`.
+        """
+        raise MarsjaxError("--eval_vote needs a system that defines evaluate_voter")
+
     def final_answer(self, text: str) -> str:
         """Returns the part of an answer that counts in a majority vote, or "" to abstain."""
         if self.grader is grade_math or "\\boxed{" in text:
             readings = final_answers(text)
             return readings[0] if readings else ""
-        return text.strip()
+        _, opened, tagged = text.rpartition("<answer>")
+        return (tagged.partition("</answer>")[0] if opened else text).strip()
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         """Returns an evaluation's row, given the means of `evaluate`'s scores."""

@@ -1,11 +1,12 @@
 """Roles, their turns, and the training sample that a turn becomes."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from marsjax.options import Options, option
+from marsjax.options import Options, Trait, flag, option
 from marsjax.records import Reply, Request, RequestKey, Sample
 
 
@@ -23,6 +24,7 @@ class Role(Options):
     )
     top_k: int = option(0, "Sample from this many tokens; 0 is all.", minimum=0, maximum=2**31 - 1)
     stop: tuple[str, ...] = option((), "A reply ends with the token that completes one of these.")
+    thinking: bool = flag(True, "Let the model think, if its template does.", Trait.ADDED_LATER)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,6 +39,7 @@ class Turn:
     _sample_index: int = dataclasses.field(repr=False)
     _messages: tuple["Message", ...] = dataclasses.field(repr=False)
     _parent: "Turn | None" = dataclasses.field(repr=False)
+    _tools: Sequence[Mapping[str, Any]] = dataclasses.field(default=(), repr=False)
 
     @property
     def role(self) -> str:
@@ -112,7 +115,7 @@ def trained_turns(turn: Turn) -> list[Turn]:
     return [each for each in conversation(turn) if each.role == turn.role]
 
 
-def to_sample(turn: Turn, reward: float, advantage: float) -> Sample:
+def to_sample(turn: Turn, reward: float, advantage: float, correct: bool | None = None) -> Sample:
     """Returns the whole conversation as a sample, with loss on `trained_turns(turn)`."""
     positions: list[int] = []
     logprobs: list[float] = []
@@ -137,4 +140,5 @@ def to_sample(turn: Turn, reward: float, advantage: float) -> Sample:
         advantage=advantage,
         # A run that was resumed with --replay_routing changed has routes for some tokens only.
         routes=tuple(routes) if len(routes) == len(positions) else (),
+        correct=correct,
     )

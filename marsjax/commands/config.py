@@ -7,17 +7,19 @@ import dataclasses
 import inspect
 from collections.abc import Iterable
 
+from marsjax.agents.context import grader_arguments, reads_task
 from marsjax.agents.system import System, roles_of
 from marsjax.data.task_sets import Columns, TaskConfig
 from marsjax.engine.cluster import HostConfig
 from marsjax.engine.config import DeviceConfig, EngineConfig, InferenceConfig
 from marsjax.errors import MarsjaxError, require
-from marsjax.evaluation.config import EvalSampling
+from marsjax.evaluation.config import EvalSampling, vote_flag
 from marsjax.evaluation.samples import MAX_SAMPLES
 from marsjax.grpo import Objective
 from marsjax.learner.config import LearnerConfig, OptimizerConfig
 from marsjax.models.lora import LoraConfig
-from marsjax.options import Options, Trait, flag
+from marsjax.options import Options, Step, Trait, flag
+from marsjax.records import Task
 from marsjax.report.page import ReportConfig
 from marsjax.rollout.config import PipelineConfig
 from marsjax.sampler.config import SamplerConfig
@@ -25,6 +27,7 @@ from marsjax.services.endpoint import EndpointConfig
 from marsjax.store.checkpoint_folder import CheckpointConfig
 from marsjax.training.profiling import ProfileConfig
 from marsjax.training.validation import ValidationConfig
+from marsjax.training.warm_start import WarmStartConfig
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +37,7 @@ class PolicyFlags(Options):
     system: str = flag("svc", "single, svc, research, module:Class or file.py:Class.")
     model: str = flag(
         "",
-        "A Hugging Face name or folder, or tiny for a built-in random model.",
+        "A Hugging Face name or folder; or random weights, as tiny or random:layers=4,hidden=96.",
         Trait.NOT_INHERITED,
     )
     seed: int = flag(0, "Seeds the data order and all sampling.", minimum=0, maximum=2**32 - 1)
@@ -61,7 +64,9 @@ class SourceFlags(PolicyFlags):
     run_dir: str = flag(
         "", "A run, whose weights and flags are used; or give --model.", Trait.NOT_INHERITED
     )
-    step: int | None = flag(None, "A checkpoint, or 0 for untrained; else the latest.", minimum=0)
+    step: Step | None = flag(
+        None, "A checkpoint, best, or 0 for the start; else the latest.", minimum=0
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +81,13 @@ class ScoringFlags(Columns):
     output: str = flag("", "The folder; by default in the run's, or under runs/.")
     min_passes: int | None = flag(None, "Select tasks with at least this many right.", minimum=0)
     max_passes: int | None = flag(None, "Select tasks with at most this many right.", minimum=0)
+    eval_vote: bool = vote_flag()
+    demonstrate: bool = flag(
+        False,
+        "Instead of scoring, roll the tasks out as training does, and write every role's rewarded "
+        "turns as a file for --warm_start.",
+        Trait.ADDED_LATER,
+    )
 
     @property
     def selected_passes(self) -> range | None:
@@ -114,9 +126,11 @@ class SystemConfig:
 
     def __post_init__(self) -> None:
         try:
-            inspect.signature(self.system.grader).bind("", ())
+            args, kwargs = grader_arguments(self.system.grader, "", Task("", ()))
+            inspect.signature(self.system.grader).bind(*args, **kwargs)
         except TypeError as error:
-            raise MarsjaxError(f"--grader must take a text and its answers: {error}") from error
+            expected = "a text and its answers, or a text and a parameter named task"
+            raise MarsjaxError(f"--grader must take {expected}: {error}") from error
         except ValueError:
             pass  # a built-in need not tell its signature
         require(self.role_names, f"--system={self.run.system} has no Role among its fields")
@@ -125,6 +139,11 @@ class SystemConfig:
     def role_names(self) -> list[str]:
         """The names of the system's roles, in the order of its fields."""
         return [role.name for role in roles_of(self.system)]
+
+    @property
+    def needs_references(self) -> bool:
+        """Whether each task needs an answer. It does not if the grader reads the task itself."""
+        return not reads_task(self.system.grader)
 
     @property
     def max_sequence_tokens(self) -> int:
@@ -143,6 +162,7 @@ class TrainConfig(SystemConfig):
 
     run: RunFlags
     tasks: TaskConfig
+    warm_start: WarmStartConfig
     pipeline: PipelineConfig
     objective: Objective
     learner: LearnerConfig

@@ -1,32 +1,27 @@
 """`marsjax evaluate`: several samples of each task of several files, and their scores."""
 
+import collections
 import contextlib
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Sequence
 
 from marsjax import console
-from marsjax.agents.runtime import RolloutConfig
 from marsjax.commands import naming
 from marsjax.commands.config import EvaluateConfig
 from marsjax.commands.load import open_engine, rollout_config
 from marsjax.commands.parsing import inference_flags
 from marsjax.data import task_sets
-from marsjax.engine.inference import InferenceEngine
 from marsjax.engine.weights_source import WeightsSource
 from marsjax.errors import require
-from marsjax.evaluation.evaluator import Evaluator
-from marsjax.evaluation.samples import missing_samples, wanted_samples
-from marsjax.evaluation.scores import score_file
-from marsjax.evaluation.summary import passes, summary
+from marsjax.evaluation.demonstrating import label_warnings, rewarded_chats, roll_out
+from marsjax.evaluation.evaluation import Evaluation
+from marsjax.evaluation.summary import passes
 from marsjax.evaluation.table import score_table
 from marsjax.flags.command_line import Flags
-from marsjax.records import Task
 from marsjax.rollout.driver import Driver
 from marsjax.storage import digest
 from marsjax.store.evaluation_folder import EvaluationFolder
 from marsjax.store.run_folder import folder_path
-
-Files = Mapping[str, Sequence[Task]]
-"""Each file's tasks, by the name under which it was given."""
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -42,7 +37,7 @@ def main(arguments: Sequence[str]) -> None:
         f"no count of {scoring.samples} --samples lies between --min_passes and --max_passes",
     )
     files = {
-        name: task_sets.held_out_tasks(scoring, name, scoring.eval_tasks)
+        name: task_sets.held_out_tasks(scoring, name, scoring.eval_tasks, config.needs_references)
         for name in task_sets.source_names(scoring.eval_data)
     }
     require(files, "evaluate needs --eval_data")
@@ -51,14 +46,32 @@ def main(arguments: Sequence[str]) -> None:
             return
         settings = rollout_config(config, engine)
         with contextlib.closing(_open_folder(flags, config, engine.source)) as folder:
-            _run_missing_samples(config, files, engine, settings, folder)
-            _report_scores(config, files, engine.source, folder)
+            evaluation = Evaluation(
+                config.system,
+                files,
+                scoring.samples,
+                scoring.eval_vote,
+                folder,
+                lambda: Driver(engine.new_sampler(), settings, deterministic=False),
+                engine.slots,
+            )
+            console.say(f"weights: {engine.source.description}")
+            left, total = evaluation.progress
+            console.say(f"{folder.path}: {left:,} of {total:,} samples are left")
+            if scoring.demonstrate:
+                _demonstrate(evaluation)
+                return
+            for _ in evaluation.steps():
+                pass
+            _report_scores(config, evaluation, engine.source)
 
 
 def _open_folder(flags: Flags, config: EvaluateConfig, source: WeightsSource) -> EvaluationFolder:
     """Returns the evaluation's folder. More samples, tasks or files go on in the same one."""
     identity = naming.evaluation_identity(flags, ("sampling", "endpoints"), config, source.model)
     identity["the weights"] = digest([source.model.digest, source.checksums], 8)
+    if config.scoring.demonstrate:
+        identity["--demonstrate"] = "true"
     default = f"runs/evaluation-{digest(identity, 4)}"
     if source.run:
         default = f"{source.run.path}/evaluations/step_{source.step}-{digest(identity, 4)}"
@@ -66,36 +79,27 @@ def _open_folder(flags: Flags, config: EvaluateConfig, source: WeightsSource) ->
     return EvaluationFolder(path, identity, source.description)
 
 
-def _run_missing_samples(
-    config: EvaluateConfig,
-    files: Files,
-    engine: InferenceEngine,
-    settings: RolloutConfig,
-    folder: EvaluationFolder,
-) -> None:
-    wanted = wanted_samples(config.system, files, config.scoring.samples)
-    missing = missing_samples(wanted, folder)
-    console.say(f"weights: {engine.source.description}")
-    console.say(f"{folder.path}: {len(missing):,} of {len(wanted):,} samples are left")
-    if not missing:
-        return
-    driver = Driver(engine.new_sampler(), settings, deterministic=False)
-    evaluator = Evaluator(config.system, missing, driver, engine.slots, folder)
-    with contextlib.closing(evaluator):
-        while not evaluator.done:
-            evaluator.step()
+def _demonstrate(evaluation: Evaluation) -> None:
+    """Rolls out the tasks, and writes their rewarded turns."""
+    for _ in evaluation.run(functools.partial(roll_out, evaluation.system), evaluation.wanted):
+        pass
+    if failed := evaluation.progress[0]:
+        console.warn(f"{failed:,} samples met an outage or too long a prompt")
+    chats = list(rewarded_chats(evaluation.folder, evaluation.wanted))
+    require(chats, "no turn was rewarded, so there is nothing to demonstrate")
+    path = evaluation.folder.write_demonstrations(chats)
+    counts = collections.Counter(chat["role"] for chat in chats)
+    by_role = ", ".join(f"{role} {count:,}" for role, count in counts.items())
+    console.say(f"{len(chats):,} rewarded turns ({by_role}) are in {path}")
+    for warning in label_warnings(chats):
+        console.warn(warning)
 
 
-def _report_scores(
-    config: EvaluateConfig, files: Files, source: WeightsSource, folder: EvaluationFolder
-) -> None:
+def _report_scores(config: EvaluateConfig, evaluation: Evaluation, source: WeightsSource) -> None:
     """Prints and stores each file's summary, and the tasks that the flags select."""
-    scoring, results, selected = config.scoring, {}, []
-    for name, tasks in files.items():
-        scores = score_file(config.system, tasks, scoring.samples, folder)
-        result = {**scores.counts, "samples": scoring.samples, "lower_bounds": scores.lower_bounds}
-        if scores.scored:
-            result |= summary(config.system, [each for _, each in scores.scored], scores.means)
+    scoring, folder, results, selected = config.scoring, evaluation.folder, {}, []
+    for name in evaluation.files:
+        scores, result = evaluation.result(name)
         results[name] = result
         console.say(score_table(name, result))
         for warning in scores.warnings:

@@ -7,7 +7,7 @@ import jax
 
 from marsjax.errors import require
 from marsjax.flags.command_line import Flags
-from marsjax.options import Options, option
+from marsjax.options import Options, Step, option
 from marsjax.store.checkpoint_folder import quieten_orbax
 from marsjax.store.export import Exporter
 from marsjax.store.run_folder import folder_path
@@ -20,7 +20,7 @@ class ExportConfig(Options):
 
     run_dir: str = option("", "The run folder.")
     output: str = option("", "The model's folder, which must be new or empty.")
-    step: int | None = option(None, "The checkpoint; by default, the latest.", minimum=0)
+    step: Step | None = option(None, "The checkpoint, or best; by default, the latest.", minimum=0)
     dtype: str = option(
         "float32",
         "float32 is exact. bfloat16 is half the size, and rounds small updates away.",
@@ -43,7 +43,7 @@ def main(arguments: Sequence[str]) -> None:
     run, output = SavedRun(config.run_dir), folder_path(config.output)
     taken = output.exists() and (not output.is_dir() or any(output.iterdir()))
     require(not taken, f"{output} already exists; choose another --output")
-    step, checkpoint = run.checkpoint(config.step)
+    step, checkpoint = run.checkpoint(run.step_number(config.step))
     model = run.source_model(checkpoint, config.model)
     exporter = Exporter(run.checkpoints, step, checkpoint, model)
     exporter.write(output, config.dtype, config.shard_gib * 2**30)

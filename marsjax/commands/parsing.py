@@ -15,6 +15,7 @@ from marsjax.commands.config import (
 from marsjax.errors import require
 from marsjax.flags.command_line import Flags, peek
 from marsjax.flags.fields import flags_of
+from marsjax.flags.former import kept_defaults
 from marsjax.flags.imports import find_system
 from marsjax.options import Trait
 from marsjax.store.saved_run import SavedRun
@@ -48,7 +49,7 @@ def inference_flags(arguments: Sequence[str], config: type[LoadConfig], rest: st
     return Flags(
         arguments,
         _parts(config, system),
-        defaults=system.flag_defaults,
+        defaults={**system.flag_defaults, **(kept_defaults(system, inherited) if run_dir else {})},
         inherited=inherited,
         not_inherited=not_inherited,
         ignored_in_files=_flag_names(TrainConfig),

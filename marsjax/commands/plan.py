@@ -64,7 +64,9 @@ def run_length(config: TrainConfig) -> RunLength:
     if not settings.eval_data:
         return RunLength(steps, 0, settings.eval_tasks or _USUAL_EVALUATION_TASKS)
     periodic = range(0, steps, settings.eval_every) if settings.eval_every else ()
-    tasks = held_out_tasks(config.tasks, settings.eval_data, settings.eval_tasks)
+    tasks = held_out_tasks(
+        config.tasks, settings.eval_data, settings.eval_tasks, config.needs_references
+    )
     return RunLength(steps, len({0, steps, *periodic}), len(tasks))
 
 

@@ -38,8 +38,9 @@ from marsjax.training.checkpoint_manager import CheckpointManager
 from marsjax.training.data_checks import data_warnings
 from marsjax.training.monitor import Monitor
 from marsjax.training.profiling import Profiler
-from marsjax.training.resume import restore_latest, resume_rollouts
+from marsjax.training.resume import restore_latest, restore_warmed_reference, resume_rollouts
 from marsjax.training.validation import Validation, ValidationSet
+from marsjax.training.warm_start import WarmStart
 
 _LAST_REPORT_SECONDS = 10  # after a signal or an error
 
@@ -68,13 +69,18 @@ class TrainingRun:
         self, flags: Flags, devices: Sequence[jax.Device], hosts: Hosts | None = None
     ) -> None:
         """Checks the flags, data, model, mesh and folder, and only then loads the weights."""
+        self._run_dir = naming.resolve_run_dir(flags)
         config = self.config = TrainConfig(**flags.build())
         self._flags = flags
         self._hosts = hosts or Hosts()
-        self._run_dir = config.run.run_dir or naming.default_run_dir(flags)
-        self._order = task_sets.training_order(config.tasks, config.run.seed)
+        self._order = task_sets.training_order(
+            config.tasks, config.run.seed, config.needs_references
+        )
         evaluation = config.evaluation
-        tasks = task_sets.held_out_tasks(config.tasks, evaluation.eval_data, evaluation.eval_tasks)
+        tasks = task_sets.held_out_tasks(
+            config.tasks, evaluation.eval_data, evaluation.eval_tasks, config.needs_references
+        )
+        self._warm_start = WarmStart(config.warm_start, config.run.seed)
         config.system.prepare()
         model = self._model = open_model(config.run.model)
         self._chat = Chat(model.tokenizer, model.end_tokens)
@@ -86,7 +92,7 @@ class TrainingRun:
             evaluation.rollout_config(self._chat, config.run.seed, config.max_sequence_tokens),
             config.pipeline.deterministic,
             naming.evaluation_identity(flags, ("evaluation",), config, model),
-            digest(flags.as_text("system", "evaluation", changed_only=True), 4),
+            digest(naming.score_settings(flags, "system", "evaluation"), 4),
         )
         self._warn_of_doubts()
 
@@ -124,8 +130,12 @@ class TrainingRun:
             reporter = Reporter(folder.path, config.report, console.warn)
             self._resources.callback(reporter.close, _LAST_REPORT_SECONDS)
             checkpoints.maybe_save()  # answers a signal that came during start-up
+            if step < 0:
+                no_rollouts = pipeline.snapshot()
+                self._warm_start.train(step, self._chat, engine, checkpoints, folder, no_rollouts)
+            engine.refresh_sampler()
             loop.train(
-                range(step, config.run.steps),
+                range(max(step, 0), config.run.steps),
                 config.optimizer,
                 engine,
                 sampler,
@@ -152,18 +162,21 @@ class TrainingRun:
         return RunIdentity(
             system=self.config.run.system_name,
             model=self._model.digest,
-            train_data=self._order.digest(),
+            train_data=self._order.digest(with_columns=not self.config.needs_references),
             seed=self.config.run.seed,
             lora_rank=self.config.lora.lora_rank,
             lora_alpha=self.config.lora.lora_alpha,
+            warm_start=self._warm_start.digest(),
         )
 
     def _resume(self, checkpoints: CheckpointManager) -> tuple[int, Sampler, Pipeline]:
         """Returns the step to go on from, with a sampler and a pipeline as they were then."""
         config = self.config
+        if self.folder.identity.warm_start and config.objective.kl_weight:
+            restore_warmed_reference(self.engine, self.folder)
         latest = restore_latest(self.engine, self.folder)
-        step = latest[0].step if latest else 0
-        sampler = self.engine.new_sampler(version=step)
+        step = latest[0].step if latest else -self._warm_start.steps
+        sampler = self.engine.new_sampler(version=max(step, 0))
         rollout_config = RolloutConfig(self._chat, str(config.run.seed), config.max_sequence_tokens)
         pipeline = Pipeline(
             self._pipeline_config, config.system, self._order.task_at, sampler, rollout_config
@@ -175,13 +188,14 @@ class TrainingRun:
         else:
             checkpoint_id, checkpoint = latest
             checkpoints.resume_from(checkpoint_id, checkpoint)
-            if step < config.run.steps:
+            if step < 0:
+                console.say(f"resuming the warm start, with {-step} steps left")
+            elif step < config.run.steps:
                 identity, may_restart = self.folder.identity, config.checkpoints.keep_weights
                 restarted = resume_rollouts(pipeline, step, checkpoint, identity, may_restart)
                 if restarted:
                     checkpoints.hold(step, pipeline.snapshot())
         self._begin_logs(step)
-        self.engine.refresh_sampler()
         return step, sampler, pipeline
 
     def _begin_logs(self, step: int) -> None:
@@ -205,6 +219,7 @@ class TrainingRun:
             Profiler(config.profile, self.folder.path),
             total_steps=config.run.steps,
             roles=config.role_names,
+            trained_roles=pipeline.train_roles or config.role_names,
             slots=self.engine.slots,
             groups_per_update=None if pipeline.synchronous else pipeline.groups_per_update,
             max_nonfinite_updates=config.run.max_nonfinite_updates,
@@ -217,6 +232,7 @@ def _follow(flags: Flags, config: TrainConfig, hosts: Hosts) -> None:
     tune_compiler(jax.devices())
     spec = EngineSpec.of(config.engine, model, jax.devices())
     run_dir, theirs = hosts.broadcast(None)
+    naming.keep_former_defaults(flags, {name[2:]: text for name, text in theirs.items()})
     ours = _shared_settings(flags, model, spec)
     differing = sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name))
     require(not differing, f"this host differs from process 0 in {', '.join(differing)}")

@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from marsjax.data.facts import fact_tasks
+from marsjax.data.puzzles import puzzle_tasks
 from marsjax.errors import require
 from marsjax.records import Task
 
@@ -18,9 +19,12 @@ def generated_tasks(name: str) -> list[Task] | None:
     "arithmetic" is "What is a + b?" for a and b under 50, and "arithmetic:N" under N.
     "arithmetic_test" is a fifth of the pairs, which "arithmetic" has in neither order.
     "facts" and "facts_test" ask about the corpus "facts".
+    "puzzles" and "puzzles_test" ask which three of six numbers make a target.
     """
     if name in ("facts", "facts_test"):
         return fact_tasks(held_out=name == "facts_test")
+    if (puzzles := puzzle_tasks(name)) is not None:
+        return puzzles
     if not (match := _NAME.fullmatch(name)):
         return None
     bound = "50" if match["bound"] is None else match["bound"]

@@ -1,12 +1,15 @@
 """Finds the question and the answers in a row, in the layouts that public data sets have."""
 
+import dataclasses
 import functools
+import json
 import math
 import re
 from collections.abc import Callable, Collection, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+from marsjax.data import templates
 from marsjax.data.tables import Cells, Wanted, folded, unpacked
 from marsjax.records import Task
 
@@ -17,6 +20,7 @@ _ANSWERS = (
 )
 _IMAGES = ("image", "images")
 _HINT = "; list the names to use in question_column and answer_column"
+_NO_REFERENCE_HINT = ", or give the grader a parameter named task"
 
 # Other trainers' instructions, which ask for a form of answer that our roles do not give.
 _BEFORE = re.compile(
@@ -51,19 +55,35 @@ class _Fields(NamedTuple):
 
     keys: tuple[str, ...]
     """The first such row's keys. All their tasks share these strings, which saves memory."""
-    question: _Field
+    questions: dict[str, _Field]
+    """The question's field, or those of the question's template, by their names there."""
     answers: list[_Field]
     images: list[_Field]
+
+
+@dataclasses.dataclass(frozen=True)
+class RowFormat:
+    """What the user has said about a file's rows."""
+
+    question_names: Sequence[str] = ()
+    answer_names: Sequence[str] = ()
+    question_template: str = ""
+    keep_system_message: bool = False
+    require_answers: bool = True
 
 
 class Layout:
     """Turns rows into tasks, by the user's column names or else the usual ones."""
 
-    def __init__(self, questions: Sequence[str], answers: Sequence[str]) -> None:
-        self._question_names = tuple(questions or _QUESTIONS)
-        self._answer_names = tuple(answers or _ANSWERS)
-        self._answers_named = bool(answers)
-        self.wanted = Wanted((self._question_names, self._answer_names), one_list=True, hint=_HINT)
+    def __init__(self, format: RowFormat) -> None:
+        self._format = format
+        self._template_names = templates.field_names(format.question_template)
+        self._question_names = tuple(self._template_names or format.question_names or _QUESTIONS)
+        self._answer_names = tuple(format.answer_names or _ANSWERS)
+        needed = [self._question_names]
+        if format.require_answers:
+            needed.append(self._answer_names)
+        self.wanted = Wanted(tuple(needed), one_list=True, hint=_HINT)
         self._fields = functools.lru_cache(256)(self._find_fields)
 
     def task(self, row: Any, note: Callable[[str], None]) -> Task | None:
@@ -73,44 +93,105 @@ class Layout:
         """
         if not isinstance(row, dict):
             raise ValueError(f"a row must be a JSON object, not {row!r:.60}")
-        keys, question_field, answer_fields, image_fields = self._fields(tuple(row))
+        keys, question_fields, answer_fields, image_fields = self._fields(tuple(row))
         for field in image_fields:
             if not _blank(_value(row, field)):
                 note("skipped for an image")
                 return None
-        question = _value(row, question_field)
-        answer_field, answer = _first_filled(row, answer_fields)
-        name = answer_field.name
-        texts = _answers(answer)
-        if not texts or not all(texts):
-            problem = f"must be text, a number or a list of them, not {answer!r:.60}"
-            raise ValueError(f"{name!r} {problem}")
-        if folded(name) == "solution" and isinstance(answer, str) and "####" not in answer:
-            if not (final := _final_answer(answer)):
-                note("skipped for a solution with no \\boxed answer")
-                return None
-            texts = (final,)
-        if type(row) is Cells:
-            if texts[0] in _SHEET_ERRORS:
-                raise ValueError(f"{name!r} is a spreadsheet's error, {texts[0]}")
-            if row.delimiter == ";" and _DECIMAL_COMMA.fullmatch(texts[0]):
-                note("with a comma in the answer, which is not read as a decimal point")
+        used: list[_Field] = []
+        answers: tuple[str, ...] | None = ()
+        if answer_fields:
+            answer_field, answer = _first_filled(row, answer_fields)
+            if self._format.require_answers or _is_reference(answer):
+                answers = _references(row, answer_field.name, answer, note)
+                used += [answer_field] if answers else []
+        if answers is None and self._format.require_answers:
+            note("skipped for a solution with no \\boxed answer")
+            return None
+        if self._template_names:
+            question = self._filled_template(row, question_fields)
+        else:
+            question = _value(row, question_fields["question"])
+            used.append(question_fields["question"])
+        system = _system_message(question)
+        if system and not self._format.keep_system_message:
+            note("had a system message dropped")
+            system = ""
         # A column that was only reached into holds more than was used, so it is kept.
-        used = [field.key for field in (question_field, answer_field) if not field.path]
-        columns = {key: row[key] for key in keys if key not in used}
-        return Task(_question(question, question_field.name, note), texts, columns)
+        used_keys = [field.key for field in used if not field.path]
+        columns = {key: row[key] for key in keys if key not in used_keys}
+        text = _question(question, next(iter(question_fields.values())).name, note)
+        return Task(text, answers or (), columns, system=system)
+
+    def _filled_template(self, row: dict[str, Any], fields: dict[str, _Field]) -> str:
+        values = {}
+        for name, field in fields.items():
+            value = _value(row, field)
+            if value is None or value != value:
+                raise ValueError(f"{field.name!r} has no value for the question's template")
+            is_text = isinstance(value, str)
+            values[name] = value if is_text else _answer_text(value) or _as_json(value)
+        return templates.fill(self._format.question_template, values)
 
     def _find_fields(self, keys: tuple[str, ...]) -> _Fields:
-        questions = _required(self._question_names, keys)
-        answers = _required(self._answer_names, keys)
-        if self._answers_named and not answers[0].path:
+        if self._template_names:
+            hint = "; question_template names it"
+            _required(self._question_names, keys, hint)
+            questions = {}
+            for name, is_field in self._template_names.items():
+                if is_field or _present([name], keys):
+                    questions[name] = _required([name], keys, hint)[0]
+        else:
+            questions = {"question": _required(self._question_names, keys)[0]}
+        if self._format.require_answers:
+            answers = _required(self._answer_names, keys, _HINT + _NO_REFERENCE_HINT)
+        elif self._format.answer_names:
+            answers = _required(self._answer_names, keys)
+        else:
+            answers = _present(self._answer_names, keys)
+        if self._format.answer_names and not answers[0].path:
             del answers[1:]  # later names are for other files, not for gaps
-        return _Fields(keys, questions[0], answers, _present(_IMAGES, keys))
+        return _Fields(keys, questions, answers, _present(_IMAGES, keys))
 
 
-def _required(names: Sequence[str], keys: Sequence[str]) -> list[_Field]:
+def _is_reference(answer: Any) -> bool:
+    texts = _answers(answer)
+    return bool(texts) and all(texts)
+
+
+def _references(
+    row: dict[str, Any], name: str, answer: Any, note: Callable[[str], None]
+) -> tuple[str, ...] | None:
+    """Returns the accepted answers in a field's value, or None for a solution with no box."""
+    texts = _answers(answer)
+    if not texts or not all(texts):
+        raise ValueError(f"{name!r} must be text, a number or a list of them, not {answer!r:.60}")
+    if folded(name) == "solution" and isinstance(answer, str) and "####" not in answer:
+        if not (final := _final_answer(answer)):
+            return None
+        texts = (final,)
+    if type(row) is Cells:
+        if texts[0] in _SHEET_ERRORS:
+            raise ValueError(f"{name!r} is a spreadsheet's error, {texts[0]}")
+        if row.delimiter == ";" and _DECIMAL_COMMA.fullmatch(texts[0]):
+            note("with a comma in the answer, which is not read as a decimal point")
+    return texts
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _system_message(question: Any) -> str:
+    """Returns the system messages of a question that is a chat, joined; else empty text."""
+    turns = question if isinstance(question, list) else []
+    system = [turn for turn in turns if isinstance(turn, dict) and turn.get("role") == "system"]
+    return "\n\n".join(str(turn.get("content") or "") for turn in system).strip()
+
+
+def _required(names: Sequence[str], keys: Sequence[str], hint: str = _HINT) -> list[_Field]:
     if not (fields := _present(names, keys)):
-        raise ValueError(f"no {' or '.join(names)} field among {list(keys)!r:.200}{_HINT}")
+        raise ValueError(f"no {' or '.join(names)} field among {list(keys)!r:.200}{hint}")
     return fields
 
 
@@ -170,8 +251,6 @@ def _question(value: Any, name: str, note: Callable[[str], None]) -> str:
         if len(turns) != 1 or turns[0].get("role") != "user":
             roles = [turn.get("role") for turn in turns]
             raise ValueError(f"{name!r} must hold one user message, not {roles!r:.60}")
-        if len(value) > 1:
-            note("had a system message dropped")
         value = turns[0].get("content")
     whole = text = value.strip() if isinstance(value, str) else ""
     if instruction := _BEFORE.match(text):

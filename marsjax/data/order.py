@@ -36,12 +36,16 @@ class TaskOrder:
         offset = sum(self._sizes[:source])
         return self.tasks[offset + self._permutation(source, epoch)[position]]
 
-    def digest(self) -> str:
+    def digest(self, with_columns: bool = False) -> str:
         """Returns a hash of the tasks and their mix, whatever their files' names or layouts."""
         digest = hashlib.blake2b(digest_size=8)
         for task in self.tasks:  # as json.dumps would write them, in a third of its time
             answers = ", ".join(map(quoted, task.answers))
             digest.update(f"[{quoted(task.question)}, [{answers}]]".encode())
+            if task.system:
+                digest.update(quoted(task.system).encode())
+            if with_columns:
+                digest.update(ascii(sorted(task.columns.items(), key=str)).encode())
         if len(self._sizes) > 1:
             digest.update(f"{self._sizes} {' '.join(map(str, self._shares))}".encode())
         return digest.hexdigest()

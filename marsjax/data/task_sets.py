@@ -8,7 +8,7 @@ import os
 from marsjax.data.order import TaskOrder
 from marsjax.data.tasks import load_tasks
 from marsjax.errors import require
-from marsjax.options import OptionError, Options, flag
+from marsjax.options import OptionError, Options, Trait, flag
 from marsjax.records import Task
 
 
@@ -22,6 +22,12 @@ class Columns(Options):
     answer_column: tuple[str, ...] = flag(
         (), "The answer's field or dotted path, if unusual; list several where files differ."
     )
+    question_template: str = flag(
+        "", "Builds each question from a row's {fields} instead.", Trait.ADDED_LATER
+    )
+    keep_system_message: bool = flag(
+        False, "Give a row's system message to the roles that answer.", Trait.ADDED_LATER
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +35,7 @@ class TaskConfig(Columns):
     """The flags that name the training data and its mix."""
 
     train_data: str = flag(
-        "", "Task files, globs or hf://datasets/ paths, as a,b; or arithmetic or facts."
+        "", "Task files, globs or hf://datasets/ paths, as a,b; or arithmetic, facts or puzzles."
     )
     train_weights: tuple[float, ...] = flag(
         (), "Each --train_data item's share of training; by default, its size.", above=0
@@ -43,26 +49,33 @@ class TaskConfig(Columns):
             raise OptionError("train_weights", problem)
 
 
-def training_order(config: TaskConfig, seed: int) -> TaskOrder:
+def training_order(config: TaskConfig, seed: int, require_answers: bool = True) -> TaskOrder:
     """Returns the training tasks, loaded and in the order that `seed` gives them."""
-    sources = [_load(config, name) for name in source_names(config.train_data)]
+    sources = [_load(config, name, require_answers) for name in source_names(config.train_data)]
     require(sources, "--train_data is needed; try --flagfile=quickstart")
     sizes = [len(tasks) for tasks in sources]
     parts = list(zip(sizes, config.train_weights or sizes, strict=True))
     return TaskOrder(list(itertools.chain(*sources)), seed, parts)
 
 
-def held_out_tasks(config: Columns, name: str, limit: int = 0) -> list[Task]:
+def held_out_tasks(
+    config: Columns, name: str, limit: int = 0, require_answers: bool = True
+) -> list[Task]:
     """Returns a file's first `limit` tasks, or all of them for 0. An empty name gives none."""
     if not name:
         return []
-    tasks = _load(config, name)
+    tasks = _load(config, name, require_answers)
     return tasks[:limit] if limit else tasks
 
 
-def _load(config: Columns, name: str) -> list[Task]:
+def _load(config: Columns, name: str, require_answers: bool) -> list[Task]:
     return load_tasks(
-        name, question_column=config.question_column, answer_column=config.answer_column
+        name,
+        question_column=config.question_column,
+        answer_column=config.answer_column,
+        question_template=config.question_template,
+        keep_system_message=config.keep_system_message,
+        require_answers=require_answers,
     )
 
 

@@ -9,15 +9,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from marsjax.data.generated import generated_tasks
-from marsjax.data.layouts import Layout
+from marsjax.data.layouts import Layout, RowFormat
 from marsjax.data.rows import read_rows
 from marsjax.data.sources import local_files
+from marsjax.data.templates import field_names
 from marsjax.data.text import BadRow, reading
-from marsjax.errors import require
+from marsjax.errors import MarsjaxError, require
 from marsjax.records import Task
 
-_Distinct = dict[tuple[str, tuple[str, ...]], Task]
-"""Tasks by their question and answers, in the order in which they were read."""
+_Distinct = dict[tuple[object, ...], Task]
+"""Tasks by what tells them apart, in the order in which they were read."""
 
 
 def load_tasks(
@@ -25,6 +26,9 @@ def load_tasks(
     *,
     question_column: str | Sequence[str] = (),
     answer_column: str | Sequence[str] = (),
+    question_template: str = "",
+    keep_system_message: bool = False,
+    require_answers: bool = True,
 ) -> list[Task]:
     """Returns the tasks of a file, a glob, an hf://datasets/ address, or a set such as "facts".
 
@@ -32,16 +36,34 @@ def load_tasks(
     column names. A name may be a dotted path; of several, the first that a row has is used.
     Rows with the same question and answers are one task. Rows that are collapsed, skipped or
     changed are counted on stderr.
+
+    `question_template` builds each question from a row's `{fields}`. Without `require_answers`, a
+    row may have no reference, and rows are one task only if their other columns are the same too.
     """
     name = os.fspath(path)
     require(name, "the name of a task file is empty")
     if (generated := generated_tasks(name)) is not None:
         return generated
-    layout = Layout(_names(question_column), _names(answer_column))
+    try:
+        has_fields = bool(field_names(question_template))
+    except ValueError as error:
+        raise MarsjaxError(f"question_template: {error}") from error
+    require(
+        not question_template or (has_fields and not _names(question_column)),
+        "question_template needs a {field}, and takes the place of question_column",
+    )
+    format = RowFormat(
+        _names(question_column),
+        _names(answer_column),
+        question_template,
+        keep_system_message,
+        require_answers,
+    )
+    layout = Layout(format)
     tasks: _Distinct = {}
     for shown, file in local_files(name).items():
         with reading(shown), _gc_paused():
-            summary = _read(file, layout, tasks)
+            summary = _read(file, layout, tasks, by_columns=not require_answers)
         if summary:
             print(f"note: {shown}: {summary}", file=sys.stderr)
     require(tasks, f"{name} holds no tasks" + (f": {summary}" if summary else ""))
@@ -65,7 +87,7 @@ def _gc_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _read(file: Path, layout: Layout, tasks: _Distinct) -> str:
+def _read(file: Path, layout: Layout, tasks: _Distinct, by_columns: bool) -> str:
     """Adds a file's tasks to `tasks`. Returns a summary if any row is worth a note, else empty."""
     counts: collections.Counter[str] = collections.Counter()
     first: dict[str, str] = {}
@@ -85,7 +107,7 @@ def _read(file: Path, layout: Layout, tasks: _Distinct) -> str:
             raise BadRow(where, error) from error
         if task is None:
             continue
-        key = task.question, task.answers
+        key = task.question, task.answers, task.system, repr(task.columns) if by_columns else ""
         if key in tasks:
             note("collapsed as repeats")
         else:

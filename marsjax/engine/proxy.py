@@ -49,8 +49,8 @@ class LearnerProxy:
     def score(self, batch: Batch, reference: bool = False, /) -> np.ndarray:
         return self._hosts.run(self._worker, TrainingWorker.score, batch, reference)
 
-    def add_gradient(self, batch: Batch) -> tuple[float, TokenStats]:
-        return self._hosts.run(self._worker, TrainingWorker.add_gradient, batch)
+    def add_gradient(self, batch: Batch, supervised: bool = False, /) -> tuple[float, TokenStats]:
+        return self._hosts.run(self._worker, TrainingWorker.add_gradient, batch, supervised)
 
     def take_step(self, rate: float) -> tuple[float, bool]:
         return self._hosts.run(self._worker, TrainingWorker.take_step, rate)

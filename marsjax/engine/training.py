@@ -56,6 +56,15 @@ class TrainingEngine:
         """Frees the sampler's weights and cache, to make room for an update."""
         self._hosts.run(self.worker, TrainingWorker.free_sampler)
 
+    def set_reference(self) -> None:
+        """Makes the present weights the KL term's reference."""
+        self._hosts.run(self.worker, TrainingWorker.set_reference)
+
+    def end_warm_start(self) -> None:
+        """Makes the present state that of a new run on the warmed model."""
+        self._hosts.run(self.worker, TrainingWorker.reset_optimizer)
+        self.set_reference()
+
     def checksums(self) -> Checksums:
         """Returns the checksums of the present training state."""
         return self._hosts.run(self.worker, TrainingWorker.checksums)

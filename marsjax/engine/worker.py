@@ -88,13 +88,21 @@ class TrainingWorker(SamplingWorker):
         """Returns the targets' log-probs under the present weights, or the KL reference's."""
         return self.learning.score(batch, reference)
 
-    def add_gradient(self, batch: Batch) -> tuple[float, TokenStats]:
+    def add_gradient(self, batch: Batch, supervised: bool) -> tuple[float, TokenStats]:
         """Adds a micro-batch's gradient to the sum, and returns its loss and statistics."""
-        return self.learning.add_gradient(batch)
+        return self.learning.add_gradient(batch, supervised)
 
     def take_step(self, rate: float) -> tuple[float, bool]:
         """Applies the summed gradient, and returns its norm and whether it was finite."""
         return self.learning.take_step(rate)
+
+    def set_reference(self) -> None:
+        """Makes the present weights the KL term's reference."""
+        self.learning.set_reference()
+
+    def reset_optimizer(self) -> None:
+        """Forgets Adam's moments."""
+        self.learning.reset_optimizer()
 
     def checksums(self) -> Checksums:
         """Returns the checksums of the present training state."""

@@ -1,10 +1,20 @@
 """How every role samples in an evaluation, and when it answers a question."""
 
 import dataclasses
+from typing import Any
 
 from marsjax.agents.chat import Chat
 from marsjax.agents.runtime import RolloutConfig
 from marsjax.options import Options, Trait, flag
+
+
+def vote_flag() -> Any:
+    """Returns the field of `--eval_vote`, which both training and `evaluate` have."""
+    return flag(
+        False,
+        "Also sample the Solver alone, until its majority vote costs as many tokens as the system.",
+        Trait.FREE_TO_CHANGE | Trait.CHANGES_NO_SCORE | Trait.ADDED_LATER,
+    )
 
 
 @dataclasses.dataclass(frozen=True)

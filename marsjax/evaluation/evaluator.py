@@ -1,9 +1,9 @@
-"""Runs `System.evaluate` on samples of tasks, and stores each transcript as it ends."""
+"""Runs one of a system's methods on samples of tasks, and stores each transcript as it ends."""
 
 import collections
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,6 @@ from tqdm import tqdm
 
 from marsjax.agents.context import Context
 from marsjax.agents.runtime import Event
-from marsjax.agents.system import System
 from marsjax.errors import require
 from marsjax.evaluation.samples import task_id_of
 from marsjax.records import Task
@@ -21,20 +20,23 @@ from marsjax.store.evaluation_folder import EvaluationFolder, SampleToRun
 _OPEN_TASKS_PER_SLOT = 2  # so that tasks that wait for a tool leave no slot empty
 _SCORE_TYPES = str, type(None), bool, int, float, np.number, np.bool
 
+Method = Callable[[Context, Task], Awaitable[Mapping[str, Any]]]
+"""What gives a sample its scores, such as a system's `evaluate`."""
+
 
 class Evaluator:
     """The one evaluator, for training and for `marsjax evaluate`. Call `step` until `done`."""
 
     def __init__(
         self,
-        system: System,
+        method: Method,
         samples: Sequence[SampleToRun],
         driver: Driver,
         slots: int,
         folder: EvaluationFolder,
     ) -> None:
         """`driver` must record events. `slots` is how many replies its sampler decodes at once."""
-        self._system = system
+        self._method = method
         self._driver = driver
         self._max_open_tasks = _OPEN_TASKS_PER_SLOT * slots
         self._folder = folder
@@ -54,7 +56,7 @@ class Evaluator:
             sample = self._waiting.popleft()
             task_id = task_id_of(sample.key)
             self._open[task_id] = sample
-            self._driver.admit(task_id, functools.partial(_evaluate, self._system, sample.task))
+            self._driver.admit(task_id, functools.partial(_evaluate, self._method, sample.task))
         output = self._driver.step()
         for task_id, event in output.events:
             self._events[task_id].append(event)
@@ -80,9 +82,9 @@ class Evaluator:
             self._folder.add(sample, result, None, events)
 
 
-async def _evaluate(system: System, task: Task, ctx: Context) -> dict[str, float | str | None]:
-    """Returns the system's scores for a task, with every number as a finite float or None."""
-    scores = await system.evaluate(ctx, task)
+async def _evaluate(method: Method, task: Task, ctx: Context) -> dict[str, float | str | None]:
+    """Returns the method's scores for a task, with every number as a finite float or None."""
+    scores = await method(ctx, task)
     require(
         isinstance(scores, Mapping) and all(isinstance(v, _SCORE_TYPES) for v in scores.values()),
         f"evaluate must return a dict of numbers, texts and None, not {scores!r:.100}",

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from marsjax.agents.context import reads_task
 from marsjax.agents.system import System
 from marsjax.records import Task
 from marsjax.storage import digest
@@ -12,17 +13,24 @@ MAX_SAMPLES = 2**16
 
 def task_digest(system: System, task: Task) -> str:
     """Returns a digest of everything in a task that the system's scores can depend on."""
+    content: list[object] = [task.question, task.answers]
     is_built_in = type(system).__module__.startswith("marsjax.")  # these read no other column
-    if is_built_in or not task.columns:
-        return _digest_without_columns(task)
-    columns = {str(name): repr(value) for name, value in task.columns.items()}
-    return digest([task.question, task.answers, columns], 8)
+    if task.columns and (reads_task(system.grader) or not is_built_in):
+        content.append({str(name): repr(value) for name, value in task.columns.items()})
+    if task.system:
+        content.append(task.system)
+    return digest(content, 8)
 
 
 def sample_keys(system: System, task: Task, samples: int) -> list[SampleKey]:
     """Returns the keys of a task's first `samples` samples."""
     name = task_digest(system, task)
     return [SampleKey(name, index) for index in range(samples)]
+
+
+def voter_key(system: System, task: Task, index: int) -> SampleKey:
+    """Returns the key of one of a task's extra tries by a role alone."""
+    return SampleKey(digest([task_digest(system, task), "voter"], 8), index)
 
 
 def task_id_of(key: SampleKey) -> int:
@@ -47,10 +55,14 @@ def wanted_samples(
 
 def missing_samples(wanted: Sequence[SampleToRun], folder: EvaluationFolder) -> list[SampleToRun]:
     """Returns the samples that the folder lacks, or holds with no score or an outage."""
-    folder.adopt({_digest_without_columns(each.task): each.key.task_digest for each in wanted})
     done = {key for key, result in folder.results.items() if result.numbers and not result.outage}
     return [sample for sample in wanted if sample.key not in done]
 
 
-def _digest_without_columns(task: Task) -> str:
-    return digest([task.question, task.answers], 8)
+def first_release_digests(wanted: Sequence[SampleToRun]) -> dict[str, str]:
+    """Returns the digest of each sample's task, by the one that the first release gave it."""
+    return {
+        digest([each.task.question, each.task.answers], 8): each.key.task_digest
+        for each in wanted
+        if not each.task.system
+    }

@@ -6,41 +6,62 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from marsjax.agents.system import System
+from marsjax.evaluation.gains import comparison, paired_gain
 from marsjax.evaluation.scores import is_accuracy
-from marsjax.graders.math.grader import grade_math
-from marsjax.graders.qa import grade_exact, grade_f1
+from marsjax.evaluation.votes import ballots_of, vote
 from marsjax.store.evaluation_folder import SampleResult
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
-_LEAST_DRAWS = 64
-_ABSTAINS = -1
+# Each way to count tokens, and the name of the vote that costs as many as the system.
+_VOTES = {"tokens": "equal_cost", "tokens_with_prompts": "equal_cost_with_prompts"}
 
 Samples = Sequence[SampleResult]
 """One task's samples."""
 
 
-def summary(system: System, tasks: Sequence[Samples], means: Mapping[str, float]) -> dict[str, Any]:
+def summary(
+    system: System,
+    tasks: Sequence[Samples],
+    means: Mapping[str, float],
+    extra_tries: Sequence[Samples] = (),
+) -> dict[str, Any]:
     """Returns the statistics of the whole system and of each role that has an accuracy.
 
-    Every task has the same number of samples, and `means` are their mean scores.
+    Every task has the same number of samples, and `means` are their mean scores. `extra_tries`
+    are each task's tries by a role alone, which count only in that role's votes.
     """
     samples = [sample for task in tasks for sample in task]
-    tokens = collections.Counter[str]()
-    for sample in samples:
-        tokens.update(sample.tokens)
-    system_cost = tokens.total() / len(samples)
     answerers = {}
-    for name in ("system", *sorted(tokens)):
-        suffix = "" if name == "system" else f"/{name}"
-        scored = [task for task in tasks if all(_has(s, f"accuracy{suffix}") for s in task)]
-        if scored:
-            cost = means.get(f"length{suffix}") if suffix else system_cost
-            answerers[name] = _answerer_statistics(system, scored, suffix, cost, system_cost)
-    mean_tokens = {role: count / len(samples) for role, count in sorted(tokens.items())}
-    return {"answerers": answerers, "tokens": mean_tokens, "means": means}
+    for role in ("", *_answerers(samples)):
+        suffix = f"/{role}" if role else ""
+        places = [at for at, task in enumerate(tasks) if _all_have([task], f"accuracy{suffix}")]
+        if not places:
+            continue
+        scored = [tasks[at] for at in places]
+        row = _answerer_statistics(system, scored, suffix)
+        row |= {"tokens": None} | _costs(samples, means, role)
+        if role and _all_have(scored, "accuracy"):
+            row |= comparison(_right(scored, "accuracy"), _right(scored, f"accuracy{suffix}"))
+        pools = scored
+        if any(_has(sample, f"accuracy{suffix}") for task in extra_tries for sample in task):
+            pools = [[*tasks[at], *extra_tries[at]] for at in places]
+        for name, voters in _voters(samples, means, role).items():
+            row[name] = _equal_cost_vote(system, scored, pools, role, voters)
+        answerers[role or "system"] = row
+    return {
+        "answerers": answerers,
+        "tokens": _mean_tokens([sample.tokens for sample in samples]),
+        "prompt_tokens": _mean_tokens([sample.prompt_tokens for sample in samples]),
+        "means": means,
+    }
+
+
+def voters_needed(tasks: Sequence[Samples], means: Mapping[str, float]) -> int:
+    """Returns the most tries at a task that any role's equal-cost vote takes."""
+    samples = [sample for task in tasks for sample in task]
+    counts = [n for role in _answerers(samples) for n in _voters(samples, means, role).values()]
+    return max(counts, default=0)
 
 
 def passes(task: Samples) -> int:
@@ -69,92 +90,97 @@ def interval(shares: Sequence[float], most_trials: int) -> dict[str, float]:
     }
 
 
-def vote(ballots: Sequence[int], right: Sequence[bool], voters: int) -> float:
-    """Returns the chance that `voters` of the samples elect a right answer.
-
-    A ballot of -1 abstains, and ties are drawn by lot. With fewer voters than samples, it is a
-    mean over seeded draws in which every sample takes part equally often.
-    """
-    outcomes = []
-    for draw in _draws(len(ballots), voters):
-        tally = collections.Counter(ballots[i] for i in draw if ballots[i] != _ABSTAINS)
-        most = max(tally.values(), default=-1)
-        winners = [right[i] for i in draw if tally[ballots[i]] == most]
-        outcomes.append(statistics.fmean(winners or [0]))
-    return statistics.fmean(outcomes)
-
-
-def _draws(samples: int, voters: int) -> list[list[int]]:
-    """Returns sets of voters: every window of some shuffled rings of the samples."""
-    if voters >= samples:
-        return [list(range(samples))]
-    rng, draws = np.random.default_rng(0), list[list[int]]()
-    while len(draws) < _LEAST_DRAWS:
-        ring = 2 * rng.permutation(samples).tolist()
-        draws += [ring[start : start + voters] for start in range(samples)]
-    return draws
-
-
 def _has(sample: SampleResult, name: str) -> bool:
     return sample.scores.get(name) is not None
 
 
-def _answerer_statistics(
-    system: System, tasks: Sequence[Samples], suffix: str, cost: float | None, system_cost: float
-) -> dict[str, Any]:
-    """Returns the statistics of `accuracy<suffix>`. The costs are mean tokens a sample."""
-    right = [[sample.numbers[f"accuracy{suffix}"] >= 1 for sample in task] for task in tasks]
+def _mean_tokens(counts: Sequence[Mapping[str, int]]) -> dict[str, float]:
+    """Returns each role's mean over the samples' counts."""
+    totals = collections.Counter[str]()
+    for count in counts:
+        totals.update(count)
+    return {role: total / len(counts) for role, total in sorted(totals.items())}
+
+
+def _answerers(samples: Samples) -> list[str]:
+    """Returns the names after `accuracy/` in the samples' scores."""
+    names = {name for sample in samples for name in sample.scores if name.startswith("accuracy/")}
+    return sorted(name.removeprefix("accuracy/") for name in names)
+
+
+def _costs(samples: Samples, means: Mapping[str, float], role: str = "") -> dict[str, float]:
+    """Returns the mean tokens of the system or of one try by a role, under each way to count them.
+
+    A way is left out where the samples do not tell, as the first release's do not of prompts.
+    """
+    if role:
+        sampled = means.get(f"length/{role}")
+        prompts = [sample.first_prompt_tokens.get(role) for sample in samples]
+    else:
+        sampled = statistics.fmean(sum(sample.tokens.values()) for sample in samples)
+        prompts = [sum(sample.prompt_tokens.values()) or None for sample in samples]
+    if not sampled:
+        return {}
+    if None in prompts:
+        return {"tokens": sampled}
+    return {
+        "tokens": sampled,
+        "tokens_with_prompts": sampled + statistics.fmean(filter(None, prompts)),
+    }
+
+
+def _voters(samples: Samples, means: Mapping[str, float], role: str) -> dict[str, int]:
+    """Returns, by the name of each equal-cost vote, how many of a role's tries the system costs."""
+    if not any(_has(sample, f"answer/{role}") for sample in samples):
+        return {}
+    ours, system = _costs(samples, means, role), _costs(samples, means)
+    return {_VOTES[way]: max(1, round(system[way] / ours[way])) for way in ours if way in system}
+
+
+def _right(tasks: Sequence[Samples], name: str) -> list[list[bool]]:
+    """Returns whether each sample of each task has a score of 1 or more under this name."""
+    return [[sample.numbers.get(name, 0) >= 1 for sample in task] for task in tasks]
+
+
+def _vote_shares(system: System, tasks: Sequence[Samples], suffix: str, voters: int) -> list[float]:
+    """Returns, for each task, the chance that `voters` of its samples elect a right answer."""
+    shares = []
+    for task, right in zip(tasks, _right(tasks, f"accuracy{suffix}"), strict=True):
+        texts = [str(sample.scores.get(f"answer{suffix}") or "") for sample in task]
+        shares.append(vote(ballots_of(system, texts), right, voters))
+    return shares
+
+
+def _answerer_statistics(system: System, tasks: Sequence[Samples], suffix: str) -> dict[str, Any]:
+    """Returns avg@k, pass@k and, if the answers' texts are known, maj@k of `accuracy<suffix>`."""
+    right = _right(tasks, f"accuracy{suffix}")
     count, samples = len(tasks), len(tasks[0])
     row: dict[str, Any] = {
         "n": count,
         "avg": interval([statistics.fmean(task) for task in right], count * samples),
         "pass": interval([float(any(task)) for task in right], count),
-        "tokens": cost,
     }
-    if not any(_has(sample, f"answer{suffix}") for task in tasks for sample in task):
-        return row
-    ballots = [
-        _ballots(system, [str(sample.scores.get(f"answer{suffix}") or "") for sample in task])
-        for task in tasks
-    ]
-
-    def by_vote(voters: int) -> dict[str, float]:
-        return interval([vote(*task, voters) for task in zip(ballots, right, strict=True)], count)
-
-    row["majority"] = by_vote(samples)
-    if suffix and cost:
-        voters = max(1, round(system_cost / cost))
-        row["equal_cost"] = {"voters": voters}
-        if voters <= samples:
-            row["equal_cost"] |= by_vote(voters)
+    if any(_has(sample, f"answer{suffix}") for task in tasks for sample in task):
+        row["majority"] = interval(_vote_shares(system, tasks, suffix, samples), count)
     return row
 
 
-def _ballots(system: System, texts: Sequence[str]) -> list[int]:
-    """Returns a number for each text, which is the same for the same final answer."""
-    answers = [system.final_answer(text) if text else "" for text in texts]
-    distinct: list[str] = []
-    numbers = {"": _ABSTAINS}
-    for answer in answers:
-        if answer in numbers:
-            continue
-        for number, earlier in enumerate(distinct):
-            if _same_answer(system, answer, earlier):
-                numbers[answer] = number
-                break
-        else:
-            numbers[answer] = len(distinct)
-            distinct.append(answer)
-    return [numbers[answer] for answer in answers]
+def _equal_cost_vote(
+    system: System, tasks: Sequence[Samples], pools: Sequence[Samples], role: str, voters: int
+) -> dict[str, Any]:
+    """Returns the accuracy of a vote of a role's tries, and the system's gain over it.
 
-
-def _same_answer(system: System, answer: str, other: str) -> bool:
-    """Returns whether a built-in grader takes two different texts for one answer.
-
-    A user's own grader may call a paid service, so it is not asked.
+    `pools` are all the tries at each task. With too few, it gives only the number of voters.
     """
-    if system.grader is grade_math:
-        return bool(grade_math(f"\\boxed{{{answer}}}", other))
-    if system.grader is grade_exact or system.grader is grade_f1:
-        return bool(grade_exact(answer, other))
-    return False
+    if voters > len(pools[0]):
+        return {"voters": voters}
+    shares = _vote_shares(system, pools, f"/{role}", voters)
+    result: dict[str, Any] = {"voters": voters, **interval(shares, len(tasks))}
+    if _all_have(tasks, "accuracy"):
+        ours = [statistics.fmean(task) for task in _right(tasks, "accuracy")]
+        result["gain"] = paired_gain(ours, shares)
+    return result
+
+
+def _all_have(tasks: Sequence[Samples], name: str) -> bool:
+    return all(_has(sample, name) for task in tasks for sample in task)

@@ -22,7 +22,7 @@ _TRAITS_BY_NAME = {
     "request_concurrency": Trait.CHANGES_NO_SCORE,
     "judge_url": Trait.GRADING_ONLY,
     "judge_model": Trait.GRADING_ONLY,
-    "eval_solver_only": Trait.NOT_INHERITED,
+    "eval_solver_only": Trait.NOT_INHERITED | Trait.FREE_TO_CHANGE,
 }
 
 
@@ -53,7 +53,8 @@ class Flags:
         self._parts = parts
         self._values = flags.FlagValues()
         self._fields: dict[str, Field] = {}  # by the flag's name
-        self._names: dict[str, dict[str, str]] = {}  # by part, from a field's name to its flag's
+        # By part, from a field's name and traits to its flag's name.
+        self._names: dict[str, dict[tuple[str, Trait], str]] = {}
         self._define_all()
         for name, text in (defaults or {}).items():
             if name in self:
@@ -82,6 +83,16 @@ class Flags:
     def set_default(self, name: str, text: str) -> None:
         """Changes a flag's default, and so its value unless one was given."""
         self._values.set_default(name, text)
+
+    @property
+    def system(self) -> Any:
+        """The class of the part named "system"."""
+        return self._parts[_SYSTEM]
+
+    def set_unless_given(self, name: str, text: str) -> None:
+        """Sets a flag that neither the command line nor a flag file has set."""
+        if not self._values[name].present:
+            self._values[name].parse(text)
 
     def build(self) -> dict[str, Any]:
         """Returns each part's dataclass, filled in and checked."""
@@ -116,15 +127,15 @@ class Flags:
 
     def _define_all(self) -> None:
         fields = {part: flags_of(owner) for part, owner in self._parts.items()}
-        system_names = {field.name for field in fields.get(_SYSTEM, ())}
         for part in self._parts:
             self._names[part] = {}
             for field in fields[part]:
                 name = field.name
-                if part != _SYSTEM and name in system_names and Trait.ADDED_LATER in field.traits:
+                rivals = [each for each in fields.get(_SYSTEM, ()) if each is not field]
+                if Trait.ADDED_LATER in field.traits and name in {each.name for each in rivals}:
                     name = _YIELDED_PREFIX + name
                 require(name not in self, f"the system's field {name!r} is already a flag")
-                self._names[part][field.name] = name
+                self._names[part][field.name, field.traits] = name
                 traits = field.traits | _TRAITS_BY_NAME.get(name, Trait.NONE)
                 self._fields[name] = field._replace(traits=traits)
                 self._define(name, field, part)
@@ -145,7 +156,7 @@ class Flags:
             if field.type is Role:
                 values[field.name] = self._build(part, field.default, f"{prefix}{field.name}_")
                 continue
-            flag = self._values[names[prefix + field.name]]
+            flag = self._values[names[prefix + field.name, field.traits]]
             if not field.is_function:
                 values[field.name] = flag.value
             elif flag.value != flag.default:
@@ -157,7 +168,8 @@ class Flags:
                 return dataclasses.replace(owner, **values)
             return owner(**values)
         except OptionError as error:
-            name = names.get(prefix + error.name, prefix + error.name)
+            name = prefix + error.name
+            name = next((flag for (field, _), flag in names.items() if field == name), name)
             raise MarsjaxError(f"--{name} {error.problem}") from error
 
 

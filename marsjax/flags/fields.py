@@ -11,7 +11,7 @@ from absl import flags
 
 from marsjax.agents.turns import Role
 from marsjax.errors import require
-from marsjax.options import Trait, traits_of
+from marsjax.options import Step, Trait, traits_of
 
 _PARSERS = {int: flags.IntegerParser(), float: flags.FloatParser(), str: flags.ArgumentParser()}
 
@@ -38,7 +38,11 @@ def fields_of(owner: type | Role) -> list[Field]:
         hints = typing.get_type_hints(Role)
         return [
             Field(
-                field.name, hints[field.name], getattr(owner, field.name), _help(field), Trait.NONE
+                field.name,
+                hints[field.name],
+                getattr(owner, field.name),
+                _help(field),
+                traits_of(Role, field.name),
             )
             for field in dataclasses.fields(owner)
             if field.kw_only
@@ -71,6 +75,8 @@ def parser_for(field: Field) -> Any:
     """Returns the absl parser of a field that is not a bool, or an error if it cannot be a flag."""
     if field.is_function:
         return _PARSERS[str]
+    if field.type == Step | None:
+        return _StepParser()
     if typing.get_origin(field.type) is tuple:
         item_type = typing.get_args(field.type)[0]
         if item_type in _PARSERS:
@@ -93,6 +99,13 @@ class Serializer(flags.ArgumentSerializer):
 
     def serialize(self, value: Any) -> str:
         return value_text(value)
+
+
+class _StepParser(flags.IntegerParser):
+    """Reads a step's number, or the word best."""
+
+    def parse(self, argument: Any) -> Any:
+        return argument if argument == "best" else super().parse(argument)
 
 
 class _TupleParser(flags.ArgumentParser):

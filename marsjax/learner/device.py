@@ -27,11 +27,25 @@ class LearnerDevice:
             trained,
             programs.zeros_like(setup, trained),
             programs.zeros_like(setup, trained),
-            jax.device_put(np.int32(0), meshes.replicated(setup.mesh)),
+            self._zero_count(),
         )
         self.gradient: Weights | None = None
         self.steps_taken = 0
-        self._reference = programs.frozen_copy(setup, trained) if setup.objective.kl_weight else {}
+        self.set_reference()
+
+    def set_reference(self) -> None:
+        """Makes the present weights the KL term's reference, if there is such a term."""
+        self._reference: Weights = {}  # frees any earlier one first
+        if self.setup.objective.kl_weight:
+            self._reference = programs.frozen_copy(self.setup, self.state.weights)
+
+    def reset_optimizer(self) -> None:
+        """Forgets Adam's moments and its count of steps."""
+        self.state = self.state._replace(
+            adam_mean=programs.zeroed(self.setup, self.state.adam_mean),
+            adam_variance=programs.zeroed(self.setup, self.state.adam_variance),
+            adam_count=self._zero_count(),
+        )
 
     @property
     def weights(self) -> Weights:
@@ -54,12 +68,11 @@ class LearnerDevice:
             weights = weights | self._reference
         return jax.device_get(programs.score(self.setup, weights, self._put(batch)))
 
-    def add_gradient(self, batch: Batch) -> tuple[float, TokenStats]:
+    def add_gradient(self, batch: Batch, supervised: bool = False, /) -> tuple[float, TokenStats]:
         """Accumulates a micro-batch's gradient, and returns its loss and token statistics."""
         total = self.gradient or programs.zeros_like(self.setup, self.state.weights)
-        self.gradient, results = programs.add_gradient(
-            self.setup, self.weights, total, self._put(batch)
-        )
+        setup = self.setup.supervised if supervised else self.setup
+        self.gradient, results = programs.add_gradient(setup, self.weights, total, self._put(batch))
         loss, stats = jax.device_get(results)
         return float(loss), stats
 
@@ -77,6 +90,9 @@ class LearnerDevice:
         if meshes.platform(self.setup.mesh) == "cpu":
             self.gradient = programs.zeroed(self.setup, gradient)
         return float(norm), bool(finite)
+
+    def _zero_count(self) -> jax.Array:
+        return jax.device_put(np.int32(0), meshes.replicated(self.setup.mesh))
 
     def _put(self, batch: Batch) -> Any:
         """Returns a micro-batch on the devices, with a row on each batch shard."""

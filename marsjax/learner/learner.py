@@ -24,7 +24,9 @@ class LearnerCommands(Protocol):
     @property
     def setup(self) -> Setup: ...
     def score(self, batch: Batch, reference: bool = False, /) -> np.ndarray: ...
-    def add_gradient(self, batch: Batch) -> tuple[float, TokenStats]: ...
+    def add_gradient(
+        self, batch: Batch, supervised: bool = False, /
+    ) -> tuple[float, TokenStats]: ...
     def take_step(self, rate: float) -> tuple[float, bool]: ...
 
 
@@ -37,16 +39,19 @@ class Update:
         version: int,
         rate: float,
         zero_variance_samples: Mapping[str, float] | None = None,
+        supervised: bool = False,
     ) -> None:
         """`version` is that of the weights to be trained, and `rate` is the learning rate.
 
         `zero_variance_samples` counts, by role, the samples of groups with equal rewards. They
         cost no compute, but count in the denominator of `--loss_mean=role`.
+        A `supervised` update is one step on the samples' mean log-likelihood for a token.
         """
         self.groups = groups
         self.version = version
         self.rate = rate
         self.zero_variance_samples = zero_variance_samples or {}
+        self.supervised = supervised
         self.metrics: dict[str, Any] = {}
 
 
@@ -59,6 +64,11 @@ class Learner:
         self._device = device
         self._config = config
         self._row_lengths = row_lengths
+
+    @property
+    def longest_row(self) -> int:
+        """The most tokens that a sample may have."""
+        return max(self._row_lengths)
 
     def update(
         self,
@@ -78,6 +88,9 @@ class Learner:
 
         It sets `update.metrics` when it is exhausted.
         """
+        if update.supervised:
+            yield from self._supervised_micro_batches(update)
+            return
         count = min(self._config.mini_batches, len(update.groups))
         shares = {role: total / count for role, total in update.zero_variance_samples.items()}
         # All are scored before the first step, which would change the old log-probs.
@@ -107,6 +120,16 @@ class Learner:
             "learning_rate": update.rate,
             **token_metrics.metrics(),
         }
+
+    def _supervised_micro_batches(self, update: Update) -> Iterator[None]:
+        samples = [sample for group in update.groups for sample in group]
+        rows, loss = meshes.batch_shards(self._device.setup.mesh), 0.0
+        for packed in pack(samples, token_weights(samples, "token"), self._row_lengths, rows):
+            yield
+            _, stats = self._device.add_gradient(self._with_replayed_routes(packed), True)
+            loss -= float((packed.batch.targets.weight * stats.logp).sum())
+        norm, finite = self._device.take_step(update.rate)
+        update.metrics = {"loss": loss, "grad_norm": norm, "nonfinite_steps": int(not finite)}
 
     def _pack(
         self, groups: Sequence[Sequence[Sample]], zero_variance_samples: Mapping[str, float]

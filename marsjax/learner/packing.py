@@ -131,7 +131,8 @@ def _lay_out(
             batch.targets.weight[span] = weights[index]
             batch.targets.advantage[span] = sample.advantage
             batch.targets.response[span] = response
-            batch.targets.rewarded[span] = sample.reward == 1
+            is_right = sample.reward == 1 if sample.correct is None else sample.correct
+            batch.targets.rewarded[span] = is_right
             batch.targets.sampler_logp[span] = sample.logprobs
             target_spans.append((sample, span))
         used_tokens += end

@@ -41,6 +41,12 @@ class Setup:
         """The shapes, dtypes and shardings of the weights that the programs take."""
         return held_weights(self.model, self.mesh, self.dtype)
 
+    @functools.cached_property
+    def supervised(self) -> "Setup":
+        """The setup whose gradient is the log-likelihood's alone, given advantages of 1."""
+        plain = dataclasses.replace(self.objective, kl_weight=0, entropy_bonus=0, importance_cap=0)
+        return dataclasses.replace(self, objective=plain)
+
 
 def held_weights(model: ModelConfig, mesh: Mesh, dtype: Any) -> dict[str, jax.ShapeDtypeStruct]:
     """Returns the shapes, dtypes and shardings in which the learner holds the weights.

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from marsjax import storage
 from marsjax.errors import MarsjaxError, first_line, require
+from marsjax.models import untrained
 from marsjax.models.config import ModelConfig, parse_config
 from marsjax.models.tiny import tiny_model_folder
 from marsjax.models.weights import WeightFiles
@@ -71,8 +72,8 @@ def open_model_spec(name: str) -> ModelSpec:
 def open_model(name: str) -> Model:
     """Returns a checked model, downloading it if need be.
 
-    `name` is a folder, local or in a bucket, a Hugging Face name, or "tiny", a built-in random
-    model.
+    `name` is a folder, local or in a bucket, a Hugging Face name, or one of the built-in random
+    models, "tiny" and "random:...".
     """
     try:
         folder = _find(name, _SMALL_FILES)
@@ -111,6 +112,8 @@ def _find(name: str, patterns: list[str]) -> Path:
     folder = Path(os.path.expanduser(name))
     if os.path.isdir(folder):
         return folder
+    if name.startswith(untrained.PREFIX):
+        return untrained.untrained_model_folder(name)
     if name == "tiny":
         return tiny_model_folder()
     require(not os.path.exists(folder), "this is a file; name the folder that holds config.json")

@@ -80,6 +80,6 @@ byId("flags").textContent = run.flags;
 byId("curves").append(roleChart("Reward", "reward"), roleChart("Tokens a reply", "length"), roleChart("Entropy", "entropy"));
 byId("results").append(accuracyChart(), ...timeCards());
 byId("tables").append(
-  table("Evaluations in training", run.evaluations.map(({ settings, tasks_digest, ...row }) => row)),
+  table("Evaluations in training", run.evaluations.map(({ settings, tasks_digest, scoring, ...row }) => row)),
   table("Scores from marsjax evaluate, with 95% intervals", scoreRows()),
 );

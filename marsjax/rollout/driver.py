@@ -168,7 +168,7 @@ class Driver:
     def _advance(self, episode: Episode, first_new_request: int, saved: dict[int, Any]) -> None:
         """Takes a task's output after it has run, and ends it or submits its new requests."""
         self._output.groups += episode.groups
-        self._output.counts += episode.counts
+        self._output.counts.update(episode.counts)
         self._output.events += [(episode.task_id, event) for event in episode.events]
         episode.clear_output()
         if episode.main.done():

@@ -6,14 +6,14 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from marsjax.agents.runtime import RolloutConfig
+from marsjax.agents.runtime import RolloutConfig, with_means
 from marsjax.agents.system import System
 from marsjax.errors import Changed, MarsjaxError
 from marsjax.records import Reply, RequestKey, Sample, Task
 from marsjax.rollout import staleness
 from marsjax.rollout.config import PipelineConfig
 from marsjax.rollout.driver import Driver, ReplySource
-from marsjax.rollout.scored_group import ScoredGroup, role_metrics, task_id_of
+from marsjax.rollout.scored_group import ScoredGroup, role_metrics, task_id_of, weighted_samples
 from marsjax.rollout.snapshot import RolloutSnapshot, TaskSnapshot
 
 
@@ -27,8 +27,8 @@ class RolloutBatch:
 
     @property
     def samples(self) -> list[tuple[Sample, ...]]:
-        """The samples of each group that trains."""
-        return [group.samples for group in self.groups if group.samples]
+        """The samples of each group that trains, with labelled groups weighted."""
+        return weighted_samples(self.groups)
 
     @property
     def zero_variance_samples(self) -> dict[str, int]:
@@ -121,7 +121,7 @@ class Pipeline:
     def add(self, replies: Mapping[RequestKey, list[Reply]]) -> None:
         """Keeps a chunk's finished replies for the next `deliver`, and counts the chunk's work."""
         self._driver.add(replies)
-        self._counts += self._sampler.counts - self._sampler_counts_seen
+        self._counts.update(self._sampler.counts - self._sampler_counts_seen)
         self._sampler_counts_seen = self._sampler.counts.copy()
 
     def take_batch(self) -> RolloutBatch:
@@ -130,7 +130,8 @@ class Pipeline:
         size = len(self._queue) if self.config.synchronous else self._batch_size()
         groups, self._queue = self._queue[:size], self._queue[size:]
         counts, self._counts = self._counts, collections.Counter()
-        return RolloutBatch(groups, {**role_metrics(groups), **counts, "tasks": self._next_task_id})
+        metrics = {**role_metrics(groups), **with_means(counts), "tasks": self._next_task_id}
+        return RolloutBatch(groups, metrics)
 
     def snapshot(self) -> RolloutSnapshot:
         """Returns the present state, for a checkpoint."""
@@ -222,7 +223,7 @@ class Pipeline:
     def _queue_output(self) -> None:
         """Queues the emitted groups, and stops the run if tasks keep giving nothing to train."""
         output, train_roles = self._driver.take_output(), self.config.train_roles
-        self._counts += output.counts
+        self._counts.update(output.counts)  # adding Counters would drop a negative sum
         if abandoned := sum(isinstance(result, Exception) for result in output.results.values()):
             self._counts["abandoned_tasks"] += abandoned
         for emitted in output.groups:
@@ -243,9 +244,8 @@ class Pipeline:
     def _no_signal_message(self) -> str:
         means = role_metrics(self._queue)
         facts = [f"{name} {value:.2f}" for name, value in means.items() if "length" not in name]
-        facts += [
-            f"{name} {count}" for name, count in self._counts.items() if "seconds" not in name
-        ]
+        counts = with_means(self._counts)
+        facts += [f"{name} {count:g}" for name, count in counts.items() if "seconds" not in name]
         return (
             f"{self._zero_variance_streak} tasks in a row gave no group with unequal rewards to "
             f"train on ({', '.join(facts) or 'no group was emitted'}); check the roles' length "

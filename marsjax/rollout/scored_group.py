@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from marsjax.agents.chat import Chat
 from marsjax.agents.groups import Group
@@ -26,6 +26,7 @@ class ScoredReply:
     first_version: int
     """The policy version that sampled the conversation's first token."""
     last_version: int
+    correct: bool | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,14 +40,18 @@ class ScoredGroup:
     replies: tuple[ScoredReply, ...]
     samples: tuple[Sample, ...]
     """What the learner trains on. It is empty for a zero-variance group or a frozen role."""
+    label: bool | None = None
 
     @classmethod
     def of(cls, group: Group, question: str, chat: Chat, trained: bool) -> "ScoredGroup":
         """Returns the record of an emitted group. `trained` says whether its role trains."""
         prompts = list(dict.fromkeys(turn._request.prompt for turn in group.turns))
-        members = zip(group.turns, group.rewards, group.advantages, group.unparsed, strict=True)
+        rightness = group.correct or [None] * len(group.turns)
+        members = zip(
+            group.turns, group.rewards, group.advantages, group.unparsed, rightness, strict=True
+        )
         replies, samples = [], []
-        for turn, reward, advantage, unparsed in members:
+        for turn, reward, advantage, unparsed, correct in members:
             turns = conversation(turn)
             reply = ScoredReply(
                 turn=TurnRecord.of(turn),
@@ -57,10 +62,11 @@ class ScoredGroup:
                 unparsed=bool(unparsed),
                 first_version=oldest_version(turns[0]),
                 last_version=turn._reply.versions[-1],
+                correct=correct,
             )
             replies.append(reply)
             if trained and not group.flat and reward is not None:
-                samples.append(to_sample(turn, reward, advantage))
+                samples.append(to_sample(turn, reward, advantage, correct))
         return cls(
             task_id=task_id_of(group),
             role=group.role,
@@ -68,6 +74,7 @@ class ScoredGroup:
             prompts=tuple(chat.decode(prompt) for prompt in prompts),
             replies=tuple(replies),
             samples=tuple(samples),
+            label=group.label,
         )
 
     @property
@@ -89,6 +96,29 @@ def task_id_of(group: Group) -> int:
     return task_id
 
 
+def weighted_samples(groups: Sequence[ScoredGroup]) -> list[tuple[Sample, ...]]:
+    """Returns the samples of each group that trains, with a role's two labels weighing the same.
+
+    A labelled group's advantages are multiplied by twice the other label's share of the role's
+    groups. Zero-variance groups count in the shares: a judge that always says one thing has only
+    such groups for that label. A label that comes alone gets no weight, as it would teach that.
+    """
+    counts = collections.Counter((group.role, group.label) for group in groups)
+    trained = []
+    for group in groups:
+        samples = group.samples
+        if group.label is not None:
+            same, other = counts[group.role, group.label], counts[group.role, not group.label]
+            weight = 2 * other / (same + other)
+            samples = tuple(
+                dataclasses.replace(sample, advantage=weight * sample.advantage)
+                for sample in samples
+            )
+        if samples:
+            trained.append(samples)
+    return trained
+
+
 def role_metrics(groups: Iterable[ScoredGroup]) -> dict[str, float]:
     """Returns each role's mean reward, length and so on, over trained and untrained groups."""
     values: dict[str, list[float]] = collections.defaultdict(list)
@@ -98,6 +128,8 @@ def role_metrics(groups: Iterable[ScoredGroup]) -> dict[str, float]:
         for reply in group.replies:
             if reply.reward is not None:
                 values[f"reward/{role}"].append(reply.reward)
+            if reply.correct is not None:
+                values[f"correct/{role}"].append(reply.correct)
             values[f"unscored/{role}"].append(reply.reward is None)
             values[f"length/{role}"].append(reply.turn.length)
             values[f"truncated/{role}"].append(reply.turn.truncated)

@@ -133,6 +133,6 @@ def run_task(
         while True:
             output = driver.step()
             groups += output.groups
-            counts += output.counts
+            counts.update(output.counts)
             if output.results:
                 return output.results[task_id], groups, counts

@@ -5,6 +5,8 @@ A checkpoint is the training state, saved once a step, and a rollout snapshot ta
     checkpoints/<step>/state/         the weights and Adam's state, in Orbax's format
     checkpoints/<step>/host-<n>.zip   a `Checkpoint`; `n` counts the snapshots of that step
 
+A warm start's steps are negative, and the folder of step -7 is `minus_7`.
+
 Every stored name is spelt out here, in `rollout_log.py` or in `identity.py`, so renaming a field
 elsewhere changes no format.
 """
@@ -172,6 +174,7 @@ def _sample_tree(sample: Sample) -> dict[str, Any]:
         "reward": sample.reward,
         "advantage": sample.advantage,
         "routes": route_array(sample.routes),
+        "correct": sample.correct,
     }
 
 
@@ -186,6 +189,7 @@ def _sample_from_tree(tree: Mapping[str, Any]) -> Sample:
         reward=tree["reward"],
         advantage=tree["advantage"],
         routes=tuple(_routes_from_array(tree["routes"])),
+        correct=tree.get("correct"),
     )
 
 

@@ -9,7 +9,7 @@ import dataclasses
 import logging
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import absl.logging
@@ -37,6 +37,8 @@ from marsjax.store.checksums import checksums_of, device_sum, host_sum
 from marsjax.store.damage import Damaged, reading
 from marsjax.store.run_folder import require_format
 
+_MINUS = "minus_"
+_STEP_NAME = re.compile(f"({_MINUS})?[0-9]+")
 _SNAPSHOTS_KEPT = 2
 _CHUNK_BYTES = 2**25
 _WRITE_SECONDS = 3600
@@ -88,19 +90,20 @@ class CheckpointFolder:
     def steps(self) -> list[int]:
         """Returns the steps that have a folder, whole or not, the latest first."""
         names = [path.name for path in self.path.iterdir()] if self.path.exists() else []
-        return sorted((int(name) for name in names if re.fullmatch("[0-9]+", name)), reverse=True)
+        numbers = [name.replace(_MINUS, "-") for name in names if _STEP_NAME.fullmatch(name)]
+        return sorted(map(int, numbers), reverse=True)
 
     def ids(self, step: int) -> list[CheckpointId]:
         """Returns a step's checkpoints, the latest first. A step that is not whole has none."""
         ids = []
-        for path in self._step_path(step).glob("host-*.zip"):
+        for path in self.step_path(step).glob("host-*.zip"):
             if match := re.fullmatch(r"host-([0-9]+)\.zip", path.name):
                 ids.append(CheckpointId(step, int(match[1])))
         return sorted(ids, reverse=True)
 
     def state_path(self, step: int) -> epath.Path:
         """Returns the folder of a step's arrays."""
-        return self._step_path(step) / "state"
+        return self.step_path(step) / "state"
 
     def save_state(self, step: int, state: TrainState) -> Checksums:
         """Starts to write the training state, and returns its checksums.
@@ -115,11 +118,18 @@ class CheckpointFolder:
         self._last_write = self._writer.submit(self._finish_state, step)
         return checksums_of(state)
 
-    def save(self, checkpoint_id: CheckpointId, checkpoint: Checkpoint) -> None:
-        """Queues the write of a checkpoint's zip, which follows that of its step's state."""
+    def save(
+        self, checkpoint_id: CheckpointId, checkpoint: Checkpoint, keep: Collection[int] = ()
+    ) -> None:
+        """Queues the write of a checkpoint's zip, which follows that of its step's state.
+
+        Older steps are then removed, but for those in `keep` and those that the flags keep.
+        """
         require(not self._failed, "an earlier save failed")  # so its state may not be there
         earlier = self._last_write
-        self._last_write = self._writer.submit(self._commit, earlier, checkpoint_id, checkpoint)
+        self._last_write = self._writer.submit(
+            self._commit, earlier, checkpoint_id, checkpoint, keep
+        )
 
     def raise_failed_write(self) -> None:
         """Raises the error of a background write that has failed, without waiting for any."""
@@ -193,13 +203,14 @@ class CheckpointFolder:
         """Removes a state that a killed run had begun to write, which may be large."""
         if not self.state_path(step).exists():
             with storage.writing(self.path):
-                self._step_path(step).rmtree()
+                self.step_path(step).rmtree()
 
-    def _step_path(self, step: int) -> epath.Path:
-        return self.path / str(step)
+    def step_path(self, step: int) -> epath.Path:
+        """Returns a step's folder."""
+        return self.path / str(step).replace("-", _MINUS)
 
     def _zip_path(self, checkpoint_id: CheckpointId) -> epath.Path:
-        return self._step_path(checkpoint_id.step) / f"host-{checkpoint_id.snapshot}.zip"
+        return self.step_path(checkpoint_id.step) / f"host-{checkpoint_id.snapshot}.zip"
 
     def _open_weight(self, step: int, name: str) -> Any:
         path = self.state_path(step)
@@ -223,6 +234,7 @@ class CheckpointFolder:
         earlier_write: concurrent.futures.Future[None] | None,
         checkpoint_id: CheckpointId,
         checkpoint: Checkpoint,
+        keep: Collection[int],
     ) -> None:
         """Writes the zip that makes a checkpoint whole, unless the write before it failed."""
         if earlier_write:
@@ -231,33 +243,35 @@ class CheckpointFolder:
         with self._writing_step(checkpoint_id.step), storage.replacing(path) as file:
             write_archive(file, checkpoint.to_tree())
         with storage.writing(self.path):
-            self._prune(checkpoint_id.step)
+            self._prune(checkpoint_id.step, keep)
 
-    def _prune(self, latest: int) -> None:
+    def _prune(self, latest: int, keep: Collection[int]) -> None:
         """Removes the steps up to `latest` that the flags do not keep, and old snapshots."""
         config = self._config
         ids_by_step = {step: self.ids(step) for step in self.steps() if step <= latest}
         whole = [step for step, ids in ids_by_step.items() if ids]
         kept = whole[: config.keep_checkpoints]
-        kept += [step for step in whole if config.keep_every and step % config.keep_every == 0]
+        kept += [step for step in whole if step in keep]
+        if config.keep_every:
+            kept += [step for step in whole if step >= 0 and step % config.keep_every == 0]
         for step, ids in ids_by_step.items():
             # The zips go first, so that a half-removed step never passes for whole.
             for checkpoint_id in ids[_SNAPSHOTS_KEPT:] if step in kept else ids:
                 self._zip_path(checkpoint_id).unlink()
             if step not in kept:
-                self._step_path(step).rmtree()
+                self.step_path(step).rmtree()
 
     @contextlib.contextmanager
     def _writing_step(self, step: int) -> Iterator[None]:
         """Names the step in a failed write, and removes what had been written of it."""
         try:
-            with storage.writing(self._step_path(step)):
+            with storage.writing(self.step_path(step)):
                 yield
         except MarsjaxError as error:
             self._failed = True
             with contextlib.suppress(Exception):
                 if jax.process_index() == 0 and not self.ids(step):
-                    self._step_path(step).rmtree()  # a full disk needs the room back
+                    self.step_path(step).rmtree()  # a full disk needs the room back
             raise MarsjaxError(f"{error}; earlier checkpoints are as they were") from error
 
 

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from etils import epath
@@ -55,6 +55,10 @@ class SampleResult:
     tokens: Mapping[str, int]
     """The tokens that each role sampled."""
     prompts_too_long: Mapping[str, int]
+    prompt_tokens: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """The tokens of each role's prompts, less those of turns that they continue."""
+    first_prompt_tokens: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """The tokens of each role's first prompt."""
 
     @property
     def numbers(self) -> dict[str, float]:
@@ -171,10 +175,26 @@ class EvaluationFolder:
         for task, passes in selected:
             # `load_tasks` prefers these two names to any other column's.
             own = {"question": task.question, "answer": task.answers, "passes": passes}
+            if task.system:
+                roles = {"system": task.system, "user": task.question}
+                own["question"] = [{"role": role, "content": roles[role]} for role in roles]
             others = {name: task.columns[name] for name in task.columns if name.lower() not in own}
             lines.append(json.dumps(own | others, default=str) + "\n")
         self._write("selected.jsonl", "".join(lines))
         return self.path / "selected.jsonl"
+
+    def events(self, keys: Collection[SampleKey]) -> Iterator[Event]:
+        """Yields the stored events of these samples."""
+        self.flush()
+        for file in self._transcript_files():
+            for row in read_rows(file):
+                if SampleKey(row["task_digest"], row["sample"]) in keys:
+                    yield from row["events"]
+
+    def write_demonstrations(self, chats: Iterable[Mapping[str, Any]]) -> epath.Path:
+        """Writes chats as a warm-start file, and returns it."""
+        self._write("demonstrations.jsonl", "".join(json.dumps(chat) + "\n" for chat in chats))
+        return self.path / "demonstrations.jsonl"
 
     def close(self) -> None:
         """Flushes, and releases the folder's own lock."""
@@ -214,8 +234,11 @@ class EvaluationFolder:
             "choose another --output",
         )
 
+    def _transcript_files(self) -> list[epath.Path]:
+        return sorted((self.path / "transcripts").glob("[0-9]*.jsonl"))
+
     def _read_transcripts(self) -> None:
-        for file in sorted((self.path / "transcripts").glob("[0-9]*.jsonl")):
+        for file in self._transcript_files():
             if file.stem.isdecimal():
                 self._file_count = max(self._file_count, int(file.stem))
             for row in read_rows(file):
@@ -226,10 +249,17 @@ class EvaluationFolder:
         # A system may also raise `Outage` by itself, which leaves an error and no event.
         has_outage_event = any(event["kind"] == "outage" for event in row.get("events", ()))
         failed_otherwise = row["error"] is not None and not row["prompts_too_long"]
+        prompt_tokens, first_prompt_tokens = collections.Counter[str](), dict[str, int]()
+        for event in row.get("events", ()):
+            if "prompt_tokens" in event:  # which the first release did not record
+                prompt_tokens[event["role"]] += event["prompt_tokens"]
+                first_prompt_tokens.setdefault(event["role"], event["prompt_tokens"])
         self.results[SampleKey(row["task_digest"], row["sample"])] = SampleResult(
             scores=row["scores"],
             error=row["error"],
             outage=has_outage_event or failed_otherwise,
             tokens=row["tokens"],
             prompts_too_long=row["prompts_too_long"],
+            prompt_tokens=prompt_tokens,
+            first_prompt_tokens=first_prompt_tokens,
         )

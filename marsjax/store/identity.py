@@ -18,6 +18,8 @@ class RunIdentity:
     seed: int
     lora_rank: int
     lora_alpha: float
+    warm_start: str = ""
+    """A digest of the warm start's chats and settings, or empty if there is none."""
 
     def to_json(self) -> dict[str, Any]:
         """Returns the stored form, in which each key is the name of a flag."""
@@ -28,6 +30,7 @@ class RunIdentity:
             "seed": self.seed,
             "lora_rank": self.lora_rank,
             "lora_alpha": self.lora_alpha,
+            **({"warm_start": self.warm_start} if self.warm_start else {}),
         }
 
     @classmethod
@@ -40,4 +43,5 @@ class RunIdentity:
             seed=saved["seed"],
             lora_rank=saved["lora_rank"],
             lora_alpha=saved["lora_alpha"],
+            warm_start=saved.get("warm_start", ""),
         )

@@ -16,6 +16,7 @@ def group_row(group: ScoredGroup) -> dict[str, Any]:
         "question": group.question,
         "prompts": list(group.prompts),
         "replies": [_reply_row(reply) for reply in group.replies],
+        **_unless_none(label=group.label),
     }
 
 
@@ -28,7 +29,12 @@ def group_from_row(row: Mapping[str, Any], samples: Sequence[Sample]) -> ScoredG
         prompts=tuple(row["prompts"]),
         replies=tuple(_reply_from_row(reply, row["role"]) for reply in row["replies"]),
         samples=tuple(samples),
+        label=row.get("label"),
     )
+
+
+def _unless_none(**values: bool | None) -> dict[str, bool]:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _reply_row(reply: ScoredReply) -> dict[str, Any]:
@@ -40,6 +46,7 @@ def _reply_row(reply: ScoredReply) -> dict[str, Any]:
         "reward": reply.reward,
         "advantage": reply.advantage,
         "versions": [reply.first_version, reply.last_version],
+        **_unless_none(correct=reply.correct),
     }
 
 
@@ -54,6 +61,7 @@ def _reply_from_row(row: Mapping[str, Any], role: str) -> ScoredReply:
         unparsed=row["unparsed"],
         first_version=first_version,
         last_version=last_version,
+        correct=row.get("correct"),
     )
 
 

@@ -1,5 +1,6 @@
 """The run folder. It may be a bucket, so files are only ever written whole."""
 
+import dataclasses
 import itertools
 import json
 import math
@@ -9,7 +10,7 @@ from typing import Any
 
 from etils import epath
 
-from marsjax import storage
+from marsjax import console, storage
 from marsjax.errors import MarsjaxError, require
 from marsjax.flags import flagfiles
 from marsjax.rollout.scored_group import ScoredGroup
@@ -20,10 +21,10 @@ from marsjax.store.rollout_log import group_row
 from marsjax.version import VERSION
 
 FORMAT_VERSION = 1
-METRICS_LOG, EVAL_LOG = "metrics.jsonl", "eval.jsonl"
+METRICS_LOG, EVAL_LOG, WARM_START_LOG = "metrics.jsonl", "eval.jsonl", "warm_start.jsonl"
 KEEP_WEIGHTS = "pass --keep_weights to keep its weights and restart its open tasks"
 _MANIFEST, _FLAGS = "run.json", "flags.txt"
-_LOGS = METRICS_LOG, EVAL_LOG
+_LOGS = METRICS_LOG, EVAL_LOG, WARM_START_LOG
 
 
 def folder_path(path: str) -> epath.Path:
@@ -90,9 +91,8 @@ class RunFolder:
     def require_same_run(self, stored_identity: Mapping[str, Any]) -> None:
         """Raises an error that names the flags in which a stored identity differs from ours."""
         ours = self.identity.to_json()
-        changed = [
-            f"--{name}" for name, value in stored_identity.items() if ours.get(name) != value
-        ]
+        names = dict.fromkeys([*stored_identity, "warm_start"])  # which is left out if empty
+        changed = [f"--{name}" for name in names if ours.get(name) != stored_identity.get(name)]
         require(
             self._may_change or not changed,
             f"{self.path} holds a run with a different {' and '.join(changed)}; choose another "
@@ -109,8 +109,18 @@ class RunFolder:
             )
             return
         require_format(self.path, saved[0], FORMAT_VERSION)
-        if any(self._logs.values()):
+        self._keep_past_warm_start(saved[0].get("identity", {}).get("warm_start", ""))
+        # A warm start that saved nothing has nothing to lose. Its checkpoints are checked apart.
+        if self._logs[METRICS_LOG] or self._logs[EVAL_LOG]:
             self.require_same_run(saved[0].get("identity", {}))
+
+    def _keep_past_warm_start(self, stored: str) -> None:
+        """Keeps the warm start that the run really had, if it may change and is past step 0."""
+        if not self._may_change or stored == self.identity.warm_start:
+            return
+        if any(self.path.glob("checkpoints/[0-9]*/host-*.zip")):
+            console.warn("this run is past its start, so the change to --warm_start does nothing")
+            self.identity = dataclasses.replace(self.identity, warm_start=stored)
 
     def begin(
         self, flags: Mapping[str, str] | None, step: int, model_revision: str = ""
@@ -134,14 +144,15 @@ class RunFolder:
                 self._replace_flags(flagfiles.text_of(flags), step)
         for name, rows in self._logs.items():
             rows[:] = [row for row in rows if row["step"] <= step]
-            self._write_rows(name, rows)
+            if rows or name != WARM_START_LOG or (self.path / name).exists():
+                self._write_rows(name, rows)
         return aside
 
     def _replace_flags(self, text: str, step: int) -> None:
         """Writes `flags.txt`, and keeps a copy of one that differs and has trained some steps."""
         path, kept = self.path / _FLAGS, f"superseded/flags_until_step_{step}.txt"
         old = path.read_bytes().decode(errors="replace") if path.exists() else text
-        if step and old != text and not (self.path / kept).exists():
+        if step > 0 and old != text and not (self.path / kept).exists():
             self._write(kept, old)
         self._write(_FLAGS, text)
 
@@ -164,7 +175,7 @@ class RunFolder:
         return aside
 
     def rows(self, log: str) -> list[dict[str, Any]]:
-        """Returns the rows of `METRICS_LOG` or `EVAL_LOG`."""
+        """Returns the rows of one of the logs."""
         return self._logs[log]
 
     def append(self, log: str, row: Mapping[str, Any]) -> None:

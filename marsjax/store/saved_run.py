@@ -5,10 +5,13 @@ import functools
 from marsjax import console
 from marsjax.errors import MarsjaxError, require
 from marsjax.models.source import Model, open_model
+from marsjax.options import Step
+from marsjax.storage import read_rows
+from marsjax.store.best import best_step
 from marsjax.store.checkpoint import Checkpoint
 from marsjax.store.checkpoint_folder import CheckpointConfig, CheckpointFolder
 from marsjax.store.damage import Damaged
-from marsjax.store.run_folder import existing_run, stored_flags
+from marsjax.store.run_folder import EVAL_LOG, existing_run, stored_flags
 
 
 class SavedRun:
@@ -23,6 +26,14 @@ class SavedRun:
     def checkpoints(self) -> CheckpointFolder:
         """The run's checkpoints. Orbax looks for devices, so the hosts must have joined."""
         return CheckpointFolder(self.path, CheckpointConfig())
+
+    def step_number(self, step: Step | None) -> int | None:
+        """Returns the number of the step that `--step` names."""
+        if step != "best":
+            return step
+        best = best_step(read_rows(self.path / EVAL_LOG))
+        require(best is not None, f"--step=best: {self.path} has no evaluation with an accuracy")
+        return best
 
     def checkpoint(self, step: int | None) -> tuple[int, Checkpoint]:
         """Returns the latest readable checkpoint, of `step` if one is given, and its step."""

@@ -2,53 +2,111 @@
 
 import asyncio
 import dataclasses
+import functools
+import re
 
-from marsjax.agents.context import Context
-from marsjax.agents.groups import Group
-from marsjax.agents.system import System
-from marsjax.agents.turns import Role, Turn
-from marsjax.options import option
-from marsjax.records import Task
-from marsjax.systems.prompts import SOLVE
+from marsjax import (
+    Context,
+    Group,
+    MarsjaxError,
+    Prompt,
+    Prompts,
+    Role,
+    Task,
+    Turn,
+    load_prompts,
+    option,
+)
+from marsjax.systems.rewards import RewardedSystem
 
 Scores = dict[str, float | str | None]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Single(System):
+class Single(RewardedSystem):
     """One Solver, whose replies to a task form one group."""
 
     solver: Role = Role("solver")
     group_size: int = option(8, "Replies to each prompt.", minimum=2)
-    prompts: str = option(
-        "full", "brief suits very small models on arithmetic.", choices=tuple(SOLVE)
+    prompts: str = option("full", "A TOML file of prompts, or the built-in full, brief or puzzles.")
+    answer_pattern: str = option(
+        "", "For votes: a regular expression whose last match, or its group, is a reply's answer."
     )
 
+    @functools.cached_property
+    def templates(self) -> Prompts:
+        """The prompts that `prompts` names."""
+        return load_prompts(self.prompts)
+
+    def prepare(self) -> None:
+        """Checks the prompts and the pattern, so that a fault shows before the model loads."""
+        _ = self.templates
+        try:
+            re.compile(self.answer_pattern)
+        except re.error as error:
+            raise MarsjaxError(f"--answer_pattern is no regular expression: {error}") from error
+
+    def final_answer(self, text: str) -> str:
+        """Returns the part of a reply that counts in a vote, by `answer_pattern` if that is set."""
+        if not self.answer_pattern:
+            return super().final_answer(text)
+        matches = list(re.finditer(self.answer_pattern, text))
+        return matches[-1][matches[-1].lastindex or 0].strip() if matches else ""
+
+    async def solve(self, ctx: Context, task: Task, n: int = 1) -> list[Turn]:
+        """Returns `n` of the Solver's solutions. Outside training, the task has no reference."""
+        messages = with_system_message(self.templates.solver, task)(problem=task.question)
+        return await ctx.generate(self.solver, messages, n=n)
+
     async def rollout(self, ctx: Context, task: Task) -> None:
-        """Samples a group of solutions, and rewards each by the grader."""
-        turns = await self._solve(ctx, task.question, self.group_size)
-        rewards = await asyncio.gather(*(ctx.grade(self.grader, turn, task) for turn in turns))
-        ctx.emit(Group.score(turns, rewards))
+        """Samples a group of solutions, and rewards each."""
+        turns = await self.solve(ctx, task, self.group_size)
+        outcomes = await asyncio.gather(*(self.outcome(ctx, turn, task) for turn in turns))
+        rewards, correct = [each.reward for each in outcomes], [each.correct for each in outcomes]
+        ctx.emit(Group.score(turns, rewards, correct=correct))
 
     async def answer(self, ctx: Context, question: str) -> str:
         """Returns one solution, or "" if it was truncated."""
-        [turn] = await self._solve(ctx, question)
-        return "" if turn.truncated else turn.text
+        [turn] = await self.solve(ctx, Task(question, ()))
+        return answer_of(turn)
 
     async def evaluate(self, ctx: Context, task: Task) -> Scores:
         """Returns the scores of one solution, both as the system's and as the Solver's."""
-        _, scores = await self._score_solver(ctx, task)
+        scores = await self.evaluate_voter(ctx, task)
         return {"accuracy": scores["accuracy/solver"], "answer": scores["answer/solver"], **scores}
 
-    async def _solve(self, ctx: Context, question: str, n: int = 1) -> list[Turn]:
-        return await ctx.generate(self.solver, SOLVE[self.prompts](problem=question), n=n)
+    async def evaluate_voter(self, ctx: Context, task: Task) -> Scores:
+        """Returns the scores of the Solver's first try alone, as one ballot of a vote."""
+        [turn] = await self.solve(ctx, without_reference(task))
+        return solver_scores(turn, await self.grade(ctx, turn, task))
 
-    async def _score_solver(self, ctx: Context, task: Task) -> tuple[Turn, Scores]:
-        """Returns the Solver's first try at a task, and its scores."""
-        [turn] = await self._solve(ctx, task.question)
-        return turn, {
-            "accuracy/solver": await ctx.grade(self.grader, turn, task),
-            "answer/solver": "" if turn.truncated else turn.text,
-            "truncated/solver": turn.truncated,
-            "length/solver": len(turn.tokens),
-        }
+
+def with_system_message(prompt: Prompt, task: Task) -> Prompt:
+    """Returns the prompt with the task's own system message, if it has one."""
+    return dataclasses.replace(prompt, system=task.system) if task.system else prompt
+
+
+def without_reference(task: Task) -> Task:
+    """Returns all of a task that a system may see when it answers."""
+    return Task(task.question, (), system=task.system)
+
+
+def answer_of(turn: Turn) -> str:
+    """Returns a turn's text, or "" if it was truncated."""
+    return "" if turn.truncated else turn.text
+
+
+def is_right(grade: float | None) -> bool | None:
+    """Returns whether a grade is that of a right answer, or None after an outage."""
+    return None if grade is None else grade >= 1
+
+
+def solver_scores(turn: Turn, grade: float | None) -> Scores:
+    """Returns the scores of the Solver's first try."""
+    return {
+        "accuracy/solver": is_right(grade),
+        "grade/solver": grade,
+        "answer/solver": answer_of(turn),
+        "truncated/solver": turn.truncated,
+        "length/solver": len(turn.tokens),
+    }

@@ -10,9 +10,10 @@ from marsjax.engine.training import TrainingEngine
 from marsjax.errors import MarsjaxError, Stopped
 from marsjax.rollout.pipeline import Pipeline
 from marsjax.rollout.snapshot import RolloutSnapshot
+from marsjax.store.best import best_step
 from marsjax.store.checkpoint import Checkpoint, CheckpointId, Checksums
 from marsjax.store.checkpoint_folder import CheckpointConfig
-from marsjax.store.run_folder import RunFolder
+from marsjax.store.run_folder import EVAL_LOG, RunFolder
 
 
 class CheckpointManager:
@@ -54,6 +55,12 @@ class CheckpointManager:
             self.save()
         self.maybe_save()
 
+    def save_if_best(self) -> None:
+        """Saves the present step if it has just scored best of all the run's evaluations."""
+        is_saved = self._last_saved is not None and self._last_saved.step == self._step
+        if self._step > 0 and not is_saved and self._step in self._steps_to_keep():
+            self.save()
+
     def maybe_save(self, pipeline: Pipeline | None = None) -> None:
         """Saves if `--checkpoint_minutes` have passed. On a signal, saves and raises `Stopped`.
 
@@ -88,7 +95,7 @@ class CheckpointManager:
             checkpoint_id = CheckpointId(self._step, 0)
             self._checksums = self._engine.save_state(self._step)
         checkpoint = Checkpoint(self._folder.identity, self._checksums, snapshot)
-        self._engine.checkpoints.save(checkpoint_id, checkpoint)
+        self._engine.checkpoints.save(checkpoint_id, checkpoint, self._steps_to_keep())
         self._last_saved, self._saved_at = checkpoint_id, time.monotonic()
 
     def wait(self) -> None:
@@ -103,7 +110,8 @@ class CheckpointManager:
         try:
             yield
         except Exception as failure:
-            has_progress = self._unsaved is not None and self._unsaved.next_task_id > 0
+            is_warming = self._step < 0 and self._optimizer_steps > 0
+            has_progress = self._unsaved and (self._unsaved.next_task_id > 0 or is_warming)
             try:
                 if self._hosts.in_step_after(failure):
                     if has_progress and not self._weights_have_changed:
@@ -112,6 +120,12 @@ class CheckpointManager:
             except MarsjaxError as error:  # the first error is the one to report
                 console.warn(f"no last checkpoint: {error}")
             raise
+
+    def _steps_to_keep(self) -> list[int]:
+        """Returns the step that scored best, and step 0 if only a checkpoint holds its weights."""
+        best = best_step(self._folder.rows(EVAL_LOG))
+        steps = [best] if best else []
+        return [*steps, 0] if self._folder.identity.warm_start else steps
 
     @property
     def _weights_have_changed(self) -> bool:

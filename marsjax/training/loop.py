@@ -51,4 +51,6 @@ def train(
         monitor.log_update(step + 1, batch, update.metrics)
         checkpoints.end_step(step + 1, pipeline.snapshot(), is_last=step + 1 == steps.stop)
         monitor.require_finite_gradients()
-    validation.run(max(steps.start, steps.stop))
+    last_step = max(steps.start, steps.stop)
+    validation.run(last_step)
+    validation.print_progress(last_step)

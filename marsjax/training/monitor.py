@@ -14,6 +14,7 @@ from marsjax.report.reporter import Reporter
 from marsjax.rollout.pipeline import RolloutBatch
 from marsjax.store.run_folder import METRICS_LOG, RunFolder
 from marsjax.training.profiling import Profiler
+from marsjax.training.stalls import stall_warning
 
 _ROLLOUT_PARTS = "seconds/prefill", "seconds/decode", "seconds/tools"
 _TROUBLE = "nonfinite_steps", "outages", "prompts_too_long", "abandoned_tasks", "stale_tokens"
@@ -30,6 +31,7 @@ class Monitor:
         *,
         total_steps: int,
         roles: Sequence[str],
+        trained_roles: Sequence[str],
         slots: int,
         groups_per_update: int | None,
         max_nonfinite_updates: int,
@@ -40,6 +42,8 @@ class Monitor:
         self._profiler = profiler
         self._total_steps = total_steps
         self._roles = roles
+        self._trained_roles = trained_roles
+        self._stalled_roles: set[str] = set()
         self._slots = slots
         self._groups_per_update = groups_per_update
         self._max_nonfinite_updates = max_nonfinite_updates
@@ -81,6 +85,7 @@ class Monitor:
         self._folder.write_rollouts(step, batch.groups)
         self._folder.append(METRICS_LOG, row)
         console.say(self._update_line(row))
+        self._warn_of_stalls()
         self._nonfinite_streak = self._nonfinite_streak + 1 if row["nonfinite_steps"] else 0
 
     def require_finite_gradients(self) -> None:
@@ -94,6 +99,14 @@ class Monitor:
     def refresh_report(self) -> None:
         """Asks for the report to be brought up to date, without waiting for it."""
         self._reporter.refresh()
+
+    def _warn_of_stalls(self) -> None:
+        """Warns once of each role that has stopped learning."""
+        for role in self._trained_roles:
+            warning = stall_warning(role, self._folder.rows(METRICS_LOG))
+            if warning and role not in self._stalled_roles:
+                self._stalled_roles.add(role)
+                console.warn(warning)
 
     def _update_line(self, row: Mapping[str, Any]) -> str:
         rewarded = [role for role in self._roles if f"reward/{role}" in row]

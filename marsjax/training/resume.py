@@ -22,7 +22,7 @@ def restore_latest(
     for step in checkpoints.steps():
         ids = checkpoints.ids(step)
         if not ids:
-            console.warn(f"{checkpoints.path / str(step)} is not whole, and is not used")
+            console.warn(f"{checkpoints.step_path(step)} is not whole, and is not used")
             checkpoints.remove_unfinished(step)
         for checkpoint_id in ids:
             try:
@@ -40,6 +40,23 @@ def restore_latest(
         "or choose another --run_dir",
     )
     return None
+
+
+def restore_warmed_reference(engine: TrainingEngine, folder: RunFolder) -> None:
+    """Makes step 0 the KL term's reference, if the warm start has got that far."""
+    checkpoints = engine.checkpoints
+    if not any(step >= 0 and checkpoints.ids(step) for step in checkpoints.steps()):
+        return
+    problem = "it is not there"
+    for checkpoint_id in checkpoints.ids(0):
+        try:
+            _restore(engine, folder, checkpoint_id)
+        except Damaged as error:
+            problem = str(error)
+        else:
+            engine.set_reference()
+            return
+    raise MarsjaxError(f"--kl_weight needs step 0, the end of the warm start, but {problem}")
 
 
 def resume_rollouts(

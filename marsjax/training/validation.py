@@ -10,14 +10,16 @@ from marsjax import console
 from marsjax.agents.runtime import RolloutConfig
 from marsjax.agents.system import System
 from marsjax.engine.training import TrainingEngine
-from marsjax.evaluation.config import EvalSampling
-from marsjax.evaluation.evaluator import Evaluator
-from marsjax.evaluation.samples import missing_samples, task_digest, wanted_samples
-from marsjax.evaluation.scores import score_file
+from marsjax.evaluation.config import EvalSampling, vote_flag
+from marsjax.evaluation.evaluation import Evaluation
+from marsjax.evaluation.samples import task_digest
+from marsjax.evaluation.scores import FileScores
+from marsjax.evaluation.table import comparison_row, progress_table
 from marsjax.options import Trait, flag
 from marsjax.records import Task
 from marsjax.rollout.driver import Driver
 from marsjax.storage import digest
+from marsjax.store.best import are_comparable
 from marsjax.store.evaluation_folder import EvaluationFolder
 from marsjax.store.run_folder import EVAL_LOG, RunFolder
 from marsjax.training.checkpoint_manager import CheckpointManager
@@ -30,7 +32,7 @@ class ValidationConfig(EvalSampling):
     """The flags of `Validation`."""
 
     eval_data: str = flag(
-        "", "A task file, arithmetic_test or facts_test; with none, no evaluation.", _CHOOSES_TASKS
+        "", "A task file, or a set such as puzzles_test; with none, no evaluation.", _CHOOSES_TASKS
     )
     eval_every: int = flag(
         0, "Updates between evaluations; 0 is first and last only.", _CHOOSES_TASKS, minimum=0
@@ -38,6 +40,7 @@ class ValidationConfig(EvalSampling):
     eval_tasks: int = flag(
         0, "Use only the first tasks of --eval_data; 0 uses all.", _CHOOSES_TASKS, minimum=0
     )
+    eval_vote: bool = vote_flag()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,25 +86,38 @@ class Validation:
 
     def run(self, step: int) -> None:
         """Evaluates and logs a row, unless there are no tasks or the log has that row already."""
-        system, tasks = self._held_out.system, self._held_out.tasks
-        if not tasks or any(self._is_same(step, row) for row in self._folder.rows(EVAL_LOG)):
+        if not self._held_out.tasks or self._logged_row(step):
             return
         started = time.monotonic()
         with contextlib.closing(self._open_folder(step)) as folder:
-            self._run_missing_samples(step, folder)
-            scores = score_file(system, tasks, 1, folder)
+            scores, result = self._evaluate(step, folder)
         row = {
             **self._label(step),
             "tasks_digest": self._tasks_digest,
+            "scoring": digest(self._held_out.identity, 4),
             **scores.counts,
             **scores.means,
             **scores.lower_bounds,
+            **comparison_row(result),
             "seconds": time.monotonic() - started,
         }
         self._folder.append(EVAL_LOG, row)
         console.say(_evaluation_line(row))
         for warning in scores.warnings:
             console.warn(warning)
+        self._checkpoints.save_if_best()
+
+    def print_progress(self, last_step: int) -> None:
+        """Prints the first evaluation beside the last, if the run has both."""
+        last = self._logged_row(last_step)
+        for first in reversed(self._folder.rows(EVAL_LOG)):
+            if last and first["step"] == 0 < last_step and are_comparable(first, last):
+                console.say(progress_table(first, last))
+                return
+
+    def _logged_row(self, step: int) -> Mapping[str, Any] | None:
+        rows = [row for row in self._folder.rows(EVAL_LOG) if self._is_same(step, row)]
+        return rows[-1] if rows else None
 
     def _label(self, step: int) -> dict[str, Any]:
         settings = self._held_out.settings_digest
@@ -120,18 +136,26 @@ class Validation:
         path = self._folder.path / "evaluations" / "training" / f"step_{step}-{digest(identity, 4)}"
         return EvaluationFolder(path, identity, f"step {step}", self._folder.lock)
 
-    def _run_missing_samples(self, step: int, folder: EvaluationFolder) -> None:
-        held_out, engine = self._held_out, self._engine
-        wanted = wanted_samples(held_out.system, {self._config.eval_data: held_out.tasks}, 1)
-        missing = missing_samples(wanted, folder)
-        if len(missing) < len(wanted):
-            console.say(f"{folder.path}: {len(missing):,} of {len(wanted):,} samples are left")
-        driver = Driver(engine.new_sampler(step), held_out.rollout_config, held_out.deterministic)
-        evaluator = Evaluator(held_out.system, missing, driver, engine.slots, folder)
-        with contextlib.closing(evaluator):
-            while not evaluator.done:
-                evaluator.step()
+    def _evaluate(self, step: int, folder: EvaluationFolder) -> tuple[FileScores, dict[str, Any]]:
+        held_out, engine, data = self._held_out, self._engine, self._config.eval_data
+        evaluation = Evaluation(
+            held_out.system,
+            {data: held_out.tasks},
+            1,
+            self._config.eval_vote,
+            folder,
+            lambda: Driver(
+                engine.new_sampler(step), held_out.rollout_config, held_out.deterministic
+            ),
+            engine.slots,
+        )
+        left, total = evaluation.progress
+        if left < total:
+            console.say(f"{folder.path}: {left:,} of {total:,} samples are left")
+        with contextlib.closing(evaluation.steps()) as chunks:
+            for _ in chunks:
                 self._checkpoints.maybe_save()
+        return evaluation.result(data)
 
 
 def _evaluation_line(row: Mapping[str, Any]) -> str:

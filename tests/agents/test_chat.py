@@ -231,3 +231,31 @@ def test_a_prompt_over_the_limit_is_counted_and_never_cut():
 def test_a_template_that_prints_the_date_gives_the_same_prompt_every_day():
     chat = chat_for(byte_tokenizer("{{ strftime_now('%d %b %Y') }}" + CHATML))
     assert chat.decode(chat.encode([user("?")])).startswith("01 Jan 2025")
+
+
+SWITCH = (
+    CHATML
+    + "{% if add_generation_prompt and enable_thinking is false %}"
+    + "<think>\n\n</think>\n\n{% endif %}"
+)
+ALWAYS = CHATML + "{% if add_generation_prompt %}<think>\n{% endif %}"
+
+
+@pytest.mark.parametrize(
+    ("template", "ending"),
+    [(SWITCH, "<think>\n\n</think>\n\n"), (ALWAYS, "<think>\n\n</think>\n\n"), (CHATML, "")],
+    ids=["switch", "always", "never"],
+)
+def test_a_role_can_turn_thinking_off(template, ending):
+    sampler = ScriptedSampler(lambda role, prompt, index: "A", byte_tokenizer(template))
+    quick = Role("quick", thinking=False)
+
+    async def main(ctx):
+        await ctx.generate(ROLE, [user("Q")])
+        [first] = await ctx.generate(quick, [user("Q")])
+        [second] = await ctx.generate(quick, [first, user("Q2")])
+        return first.text, second.text, ctx.count_tokens([user("Q")], quick)
+
+    assert run_task(main, sampler)[0] == ("A", "A", len(sampler.requests[1].prompt))
+    assert all(prompt.endswith(OPENER + ending) for prompt in sampler.prompts("quick"))
+    assert "</think>" not in sampler.prompts("solver")[0]

@@ -8,7 +8,7 @@ import pytest
 
 from marsjax import Role
 from marsjax.commands import config as configs
-from marsjax.commands.naming import default_run_dir
+from marsjax.commands.naming import default_run_dir, resolve_run_dir, score_settings
 from marsjax.commands.parsing import inference_flags, training_flags
 from marsjax.flags import flagfiles
 from marsjax.options import Trait
@@ -30,6 +30,11 @@ class TakesLaterNames(Single):
     kv_cache_dtype: str = "mine"
     experts_backend: int = 1
     batch_per_replica: int = 1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TakesARolesLaterName(Single):
+    solver_thinking: str = "mine"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -116,7 +121,8 @@ def test_every_flag_that_the_first_release_lacked_yields(system):
     commands = [training_flags(arguments, configs.PlanConfig)]
     commands += [inference_flags(arguments, c) for c in (configs.EvaluateConfig, configs.AskConfig)]
     for flags in commands:
-        fields = flags._fields
+        own = flags._names["system"].values()  # a system's own fields cannot clash with its own
+        fields = {name: field for name, field in flags._fields.items() if name not in own}
         yielding = {name for name in fields if Trait.ADDED_LATER in fields[name].traits}
         assert yielding == fields.keys() - known
 
@@ -144,3 +150,51 @@ def test_a_flag_file_with_a_yielded_training_flag_serves_the_other_commands(tmp_
     (tmp_path / "mine.flags").write_text("--model=tiny\n--marsjax_batch_per_replica\n")
     arguments = [f"--system={__name__}:TakesLaterNames", "--flagfile=mine.flags"]
     assert inference_flags(arguments, configs.AskConfig).build()["system"].batch_per_replica == 1
+
+
+def test_a_roles_later_setting_yields_too():
+    flags = flags_of(TakesARolesLaterName, "--solver_thinking=x", "--nomarsjax_solver_thinking")
+    system = flags.build()["system"]
+    assert (system.solver_thinking, system.solver.thinking) == ("x", False)
+
+
+def picking_and_folder(*arguments):
+    flags = training_flags([*BASICS, *arguments])
+    run_dir = resolve_run_dir(flags)
+    system = flags.build()["system"]
+    assert score_settings(flags, "system").get("picking") in (None, "random")
+    return system.picking, system.bare_verdicts, run_dir, flags
+
+
+def test_a_released_run_goes_on_with_the_picking_and_the_verdicts_that_it_began_with():
+    picking, bare, run_dir, flags = picking_and_folder()
+    assert (picking, bare) == ("weighted", False)
+    store_flags(run_dir, flags)
+    released = flags.as_text() | {"picking": "adaptive"}
+    del released["bare_verdicts"]
+    Path(run_dir, "flags.txt").write_text(flagfiles.text_of(released))
+    for given in ([], ["--picking=adaptive"], [f"--run_dir={run_dir}"]):
+        *found, flags = picking_and_folder(*given)
+        assert found == ["adaptive", True, run_dir]
+        Path(run_dir, "flags.txt").write_text(
+            flagfiles.text_of(flags.as_text())
+        )  # as a resume does
+    Path(run_dir, "flags.txt").write_text(flagfiles.text_of(released))
+    evaluating = inference_flags([f"--run_dir={run_dir}"], configs.EvaluateConfig)
+    assert evaluating.build()["system"].bare_verdicts
+    assert evaluating.as_text("system", changed_only=True) == {}  # so its folders are the old ones
+    assert picking_and_folder(f"--run_dir={run_dir}", "--picking=random")[0] == "random"
+
+
+def test_new_runs_with_the_old_and_the_new_picking_never_share_a_folder():
+    for order in (
+        (["--seed=1", "--picking=adaptive"], ["--seed=1"]),
+        (["--seed=2"], ["--seed=2", "--picking=adaptive"]),
+    ):
+        folders = set()
+        for given in order:
+            picking, bare, run_dir, flags = picking_and_folder(*given)
+            assert (picking == "adaptive", bare) == (len(given) == 2, False)
+            store_flags(run_dir, flags)
+            folders.add(run_dir)
+        assert len(folders) == 2

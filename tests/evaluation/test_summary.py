@@ -1,11 +1,17 @@
+import collections
 import random
 
 import pytest
 
-from marsjax import grade_exact
-from marsjax.evaluation.summary import interval, passes, summary, vote
+from marsjax import SolverVerifierCorrector, Task, grade_exact
+from marsjax.evaluation.gains import paired_gain
+from marsjax.evaluation.summary import interval, passes, summary
+from marsjax.evaluation.table import comparison_row, score_table
+from marsjax.evaluation.votes import vote
 from marsjax.store.evaluation_folder import SampleResult
 from marsjax.systems.single import Single
+from marsjax.testing import Truncated
+from tests.support.scripted import first_word, summarize_scripted
 
 
 def test_wilsons_interval_as_published():
@@ -75,3 +81,73 @@ def test_short_answers_vote_by_their_graders_rule():
         ]
         == 1
     )
+
+
+def test_the_paired_interval_as_published():
+    # Agresti and Min 2005: 1,600 voters asked twice, of whom 86 and 150 changed their minds.
+    after, before = [1] * 86 + [0] * 150 + [1] * 1364, [0] * 86 + [1] * 150 + [1] * 1364
+    gain = paired_gain(after, before)
+    assert list(gain.values()) == pytest.approx([-0.04, -0.059, -0.021], abs=5e-4)
+    assert paired_gain([1] * 20, [1] * 20)["high"] > 0.05
+
+
+def test_a_verifier_that_passes_everything_gains_nothing_over_the_retried_solver(tmp_path):
+    tries = collections.Counter()
+
+    def script(role, prompt, index):
+        tries[prompt] += 1
+        if role == "verifier":
+            return "Verdict: Correct"
+        return Truncated("x") if "#slow" in prompt and tries[prompt] == 1 else "4"
+
+    tasks = [Task(f"#{kind} {n}", ("4",)) for n, kind in enumerate(["slow", *["quick"] * 3])]
+    system = SolverVerifierCorrector(grader=first_word)
+    row = comparison_row(summarize_scripted(system, tasks, script, tmp_path)[1])
+    assert (row["gain/solver"], row["gain/solver_retried"]) == (0.25, 0)
+    assert (row["wrong_to_right/solver_retried"], row["right_to_wrong/solver_retried"]) == (0, 0)
+
+
+def mending_and_spoiling(role, prompt, index):
+    """The Solver says a task's first digit, and the Corrector its second. All else passes."""
+    solved, corrected = prompt.split("@")[1]
+    if role == "verifier":
+        return (
+            "Verdict: Correct" if f"## Solution\n\n{corrected}" in prompt else "Verdict: Incorrect"
+        )
+    return solved if role == "solver" else corrected
+
+
+def test_turnarounds_the_corrector_and_costs_with_prompts(tmp_path):
+    tasks = [Task(f"@{said}@ {n}", ("4",)) for n, said in enumerate(["54", "54", "45", "44", "56"])]
+    system = SolverVerifierCorrector(grader=first_word, accept_after=1)
+    scores, result, _ = summarize_scripted(system, tasks, mending_and_spoiling, tmp_path)
+    solver = result["answerers"]["solver"]
+    assert (solver["wrong_to_right"], solver["right_to_wrong"]) == (2, 1)
+    assert solver["gain"]["mean"] == pytest.approx(0.2) and solver["gain"]["low"] < 0
+    corrector = [scores.means[f"corrector_on_{kind}"] for kind in ("wrong", "right")]
+    assert scores.means["accuracy/corrector"] == 0.5 and corrector == pytest.approx([2 / 3, 0])
+    whole = result["answerers"]["system"]
+    prompts = sum(result["prompt_tokens"].values())
+    assert prompts > 1000 and whole["tokens_with_prompts"] == pytest.approx(
+        whole["tokens"] + prompts
+    )
+    assert solver["tokens_with_prompts"] == 2 + result["prompt_tokens"]["solver"]
+    assert "--eval_vote" in score_table("tasks", result)
+
+
+def test_the_vote_samples_the_solver_alone_until_it_costs_as_much(tmp_path):
+    tasks = [Task(f"@{said}@ {n}", ("4",)) for n, said in enumerate(["54", "54", "44", "56"])]
+    system = SolverVerifierCorrector(grader=first_word, accept_after=1)
+
+    def evaluate(vote):
+        return summarize_scripted(system, tasks, mending_and_spoiling, tmp_path, vote=vote)[1:]
+
+    without, _ = evaluate(vote=False)
+    result, requests = evaluate(vote=True)
+    assert result["tokens"] == without["tokens"] and result["means"] == without["means"]
+    solver, cost = result["answerers"]["solver"], result["answerers"]["system"]["tokens"]
+    voters = [solver[name]["voters"] for name in ("equal_cost", "equal_cost_with_prompts")]
+    assert voters[0] == round(cost / 2) and requests == 4 * (max(voters) - 1)
+    row = comparison_row(result)
+    assert (row["accuracy/vote"], row["gain/vote"]) == (0.25, 0.5)
+    assert evaluate(vote=True)[1] == 0

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from marsjax import Outage
-from marsjax.systems.research.toolbox import Toolbox
+from marsjax.agents.toolbox import Toolbox
 from tests.support.servers import serve
 
 

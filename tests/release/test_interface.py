@@ -56,7 +56,11 @@ def test_every_script_config_and_launcher_flag_remains(released, current):
 
 
 def test_every_flag_keeps_its_type_default_and_choices(released, current):
-    assert flag_breaks(released["flags"], current["flags"]) == []
+    """But for --picking, whose old default ruined the Verifier. Stored runs keep that one."""
+    breaks = flag_breaks(released["flags"], current["flags"])
+    assert breaks == [f"{c} --picking" for c in released["flags"] if c.endswith("--system=svc")]
+    old, new = (each["flags"]["train --system=svc"]["picking"] for each in (released, current))
+    assert accepts_every_old_value(old | {"default": "weighted"}, new)
 
 
 def test_every_public_name_keeps_its_signature(released, current):

@@ -14,9 +14,9 @@ import pytest
 import marsjax
 from marsjax import cli
 from marsjax.agents.runtime import Call
+from marsjax.agents.toolbox import Toolbox
 from marsjax.flags.imports import find_object
 from marsjax.graders.judge import judge
-from marsjax.systems.research.toolbox import Toolbox
 from marsjax.testing import play
 from marsjax.tools.python.sandbox import PythonTool
 from marsjax.tools.search.remote import retrieve

@@ -6,10 +6,11 @@ import itertools
 
 import pytest
 
-from marsjax import MarsjaxError, Role, Task
+from marsjax import Group, MarsjaxError, Role, Task
 from marsjax.rollout.config import PipelineConfig
-from marsjax.rollout.pipeline import Pipeline
-from marsjax.rollout.scripted import ScriptedSampler, Truncated
+from marsjax.rollout.pipeline import Pipeline, RolloutBatch
+from marsjax.rollout.scored_group import ScoredGroup
+from marsjax.rollout.scripted import ScriptedSampler, Truncated, run_task
 from marsjax.systems.single import Single
 from marsjax.systems.svc import SolverVerifierCorrector
 from tests.support.scripted import TASK, first_word, roll_out_until_update
@@ -178,3 +179,22 @@ def test_counts_for_each_replica_become_totals_once():
     totals = PipelineConfig(batch_per_replica=True, **counts).for_replicas(4)
     assert totals == PipelineConfig(groups_per_update=12, max_flat_groups=20, max_open_tasks=28)
     assert totals.for_replicas(4) == totals
+
+
+@pytest.mark.parametrize(
+    ("true_groups", "false_groups", "weights"),
+    [(2, 2, [1, 1]), (1, 3, [1.5, 0.5]), (9, 1, [0.2, 1.8]), (0, 4, [0])],
+)
+def test_a_roles_two_labels_weigh_the_same_in_an_update(true_groups, false_groups, weights):
+    sampler = ScriptedSampler(lambda role, prompt, index: "x")
+
+    async def main(ctx):
+        turns = await ctx.generate(Role("judge"), [{"role": "user", "content": "?"}], n=2)
+        for label, count in ((True, true_groups), (False, false_groups), (None, 1)):
+            for index in range(count):  # the flat ones count too
+                ctx.emit(Group.score(turns, [0, index == 0], label=label))
+
+    chat = sampler.rollout_config.chat
+    groups = [ScoredGroup.of(group, "?", chat, True) for group in run_task(main, sampler)[1]]
+    found = [samples[1].advantage for samples in RolloutBatch(groups, {}).samples]
+    assert found == pytest.approx([*weights, 1])

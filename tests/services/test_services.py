@@ -10,10 +10,10 @@ import types
 import pytest
 
 from marsjax import MarsjaxError, Outage
+from marsjax.agents.toolbox import Toolbox
 from marsjax.services import web
 from marsjax.services.cache import ResultCache
 from marsjax.services.service import Limits, Service
-from marsjax.systems.research.toolbox import Toolbox
 from marsjax.tools.search import remote
 from tests.support.servers import retriever_answer, serve
 

@@ -2,13 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 
 from etils import epath
 
 from marsjax import Task
-from marsjax.evaluation.evaluator import Evaluator
-from marsjax.evaluation.samples import missing_samples, wanted_samples
-from marsjax.evaluation.scores import score_file
+from marsjax.evaluation.evaluation import Evaluation
 from marsjax.rollout.driver import Driver
 from marsjax.rollout.scripted import ScriptedSampler
 from marsjax.store.evaluation_folder import EvaluationFolder
@@ -38,12 +37,17 @@ def roll_out_until_update(pipeline, sampler):
 
 def evaluate_scripted(system, tasks, script, path, samples=1):
     """Returns the tasks' scores, and how many requests the folder at `path` did not spare."""
+    scores, _, requests = summarize_scripted(system, tasks, script, path, samples)
+    return scores, requests
+
+
+def summarize_scripted(system, tasks, script, path, samples=1, vote=False):
+    """Returns the tasks' scores, their summary, and the count of requests."""
     sampler = ScriptedSampler(script)
     config = dataclasses.replace(sampler.rollout_config, record_events=True)
     with contextlib.closing(EvaluationFolder(epath.Path(path), {}, "a script")) as folder:
-        missing = missing_samples(wanted_samples(system, {"tasks": tasks}, samples), folder)
-        evaluator = Evaluator(system, missing, Driver(sampler, config, False), 1, folder)
-        with contextlib.closing(evaluator):
-            while not evaluator.done:
-                evaluator.step()
-        return score_file(system, tasks, samples, folder), len(sampler.requests)
+        driver = functools.partial(Driver, sampler, config, False)
+        evaluation = Evaluation(system, {"tasks": tasks}, samples, vote, folder, driver, 1)
+        for _ in evaluation.steps():
+            pass
+        return *evaluation.result("tasks"), len(sampler.requests)

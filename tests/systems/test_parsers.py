@@ -1,5 +1,6 @@
 """Whatever a model writes can be read, and what it writes properly is read as it was meant."""
 
+import functools
 import json
 import random
 
@@ -7,9 +8,12 @@ import pytest
 
 from marsjax.rollout.scripted import byte_tokenizer
 from marsjax.systems.research.prompts import Answer, Mistake, ToolCall, read_move
-from marsjax.systems.svc.prompts import read_verdict
+from marsjax.systems.svc import verdicts
 from tests.support.tokenizers import chat_for
 
+read_verdict = functools.partial(
+    verdicts.read_verdict, correct="Verdict: Correct", incorrect="Verdict: Incorrect"
+)
 TOOLS = ("search", "python")
 PLAIN = [*"ab \n\r\t\"'\\{}[]:,*_#.>\0\u0130\u2028\U0001f600", "Verdict: ", "Correct", "Incorrect"]
 TAGS = [

@@ -6,14 +6,16 @@ import re
 import pytest
 
 from marsjax import Outage, Role, Task
+from marsjax.agents.runtime import with_means
 from marsjax.rollout.scripted import ScriptedSampler, Truncated, run_task
 from marsjax.systems.single import Single
 from marsjax.systems.svc import SolverVerifierCorrector
-from marsjax.systems.svc.prompts import read_verdict
+from marsjax.systems.svc.verdicts import read_bare_verdict, read_verdict
 from tests.support.scripted import TASK, evaluate_scripted, first_word
 
 PASS, FAIL = "Verdict: Correct", "Verdict: Incorrect"
 HALF_RIGHT, HALF_FLAGGED = ["4", "5"] * 4, [PASS, FAIL] * 4
+SHARED = {"rounds": 1, "picks": 1, "picking": "adaptive", "shared_reward": True}
 
 
 def shown(prompt):
@@ -23,7 +25,7 @@ def shown(prompt):
 def tree(solver=HALF_RIGHT, verifier=HALF_FLAGGED, corrector=HALF_RIGHT, task_id=0, **settings):
     replies = {"solver": solver, "verifier": verifier, "corrector": corrector}
     sampler = ScriptedSampler(lambda role, prompt, sample_index: replies[role][sample_index])
-    system = SolverVerifierCorrector(**{"grader": first_word} | settings)
+    system = SolverVerifierCorrector(**{"grader": first_word, "picking": "adaptive"} | settings)
     _, groups, _ = run_task(lambda ctx: system.rollout(ctx, TASK), sampler, task_id)
     return groups, sampler
 
@@ -130,20 +132,51 @@ def test_one_prompt_over_its_limit_costs_only_its_own_branch():
     sampler = ScriptedSampler(
         lambda role, p, m: (HALF_FLAGGED if role == "verifier" else solver)[m]
     )
-    system = SolverVerifierCorrector(grader=first_word, verifier=limit, rounds=1)
+    system = SolverVerifierCorrector(
+        grader=first_word, verifier=limit, rounds=1, picking="adaptive"
+    )
     _, groups, counts = run_task(lambda ctx: system.rollout(ctx, TASK), sampler)
     assert [group.role for group in groups] == ["solver", "verifier", "corrector", "corrector"]
-    assert counts == {"prompts_too_long/verifier": 1}
+    assert counts["prompts_too_long/verifier"] == 1
 
 
 def test_the_shared_reward_is_the_outcome_of_the_paths_through_a_turn():
-    settings = {"rounds": 1, "picks": 1, "shared_reward": True}
-    groups, _ = tree(["5"] + ["4"] * 7, [FAIL] + [PASS] * 7, ["4"] * 6 + ["5"] * 2, **settings)
-    assert [group.rewards for group in groups] == [
-        (0.75 / 8, *[1] * 7),
-        (0.75, *[0] * 7),
-        (*[1] * 6, 0, 0),
-    ]
+    groups, _ = tree(["5"] + ["4"] * 7, [FAIL] + [PASS] * 7, ["4"] * 6 + ["5"] * 2, **SHARED)
+    rewards = {group.role: group.rewards for group in groups}
+    assert rewards == {
+        "solver": (0.75 / 8, *[1] * 7),
+        "verifier": (0.75, *[0] * 7),
+        "corrector": (*[1] * 6, 0, 0),
+    }
+
+
+def test_under_the_shared_reward_a_false_alarm_costs_whether_or_not_it_is_picked():
+    groups, _ = tree(["4"] * 8, [PASS] * 4 + [FAIL] * 4, ["5"] * 8, **SHARED)
+    [reports] = [group for group in groups if group.role == "verifier"]
+    assert reports.rewards == (1,) * 4 + (0,) * 4
+
+
+def test_the_shared_reward_keeps_partial_credit():
+    def grader(text, answers):
+        return int(text) / 4
+
+    groups, _ = tree(["1", "2"] * 4, [PASS] * 8, grader=grader, **SHARED)
+    assert [group.rewards for group in groups if group.role == "solver"] == [(0.25, 0.5) * 4]
+
+
+def test_by_default_reports_are_labelled_and_what_the_verifier_sees_is_logged():
+    replies = {"solver": ["4"] + ["5"] * 7, "verifier": [PASS] * 2 + [FAIL] * 6}
+    sampler = ScriptedSampler(lambda role, prompt, index: replies.get(role, "5" * 8)[index])
+    system = SolverVerifierCorrector(grader=first_word)
+    _, groups, counts = run_task(lambda ctx: system.rollout(ctx, TASK), sampler)
+    labels = [group.label for group in groups if group.role == "verifier"]
+    assert sorted(labels) == [False, False, False, True]
+    assert with_means(counts) == {
+        "mean/verifier_shown_right": 0.25,
+        "mean/verifier_on_right": 0.25,
+        "mean/verifier_on_wrong": 0.75,
+    }
+    assert {group.label for group in tree(picking="balanced")[0]} == {None}
 
 
 def test_an_example_answer_in_the_prompt_is_never_graded():
@@ -171,7 +204,38 @@ def test_an_example_answer_in_the_prompt_is_never_graded():
     ],
 )
 def test_verdicts_are_parsed_strictly(report, verdict):
-    assert read_verdict(report) is verdict
+    assert read_verdict(report, PASS, FAIL) is read_bare_verdict(report) is verdict
+
+
+@pytest.mark.parametrize(
+    ("report", "words", "verdict"),
+    [
+        ("Final Verdict: Correct", (PASS, FAIL), True),
+        ("### **Final verdict**: Incorrect!", (PASS, FAIL), False),
+        (f"The sum holds. {PASS}", (PASS, FAIL), True),
+        ("**Verdict:**\nCorrect", (PASS, FAIL), True),
+        (f'It says "{PASS}"', (PASS, FAIL), None),
+        (f"{PASS} or {FAIL}", (PASS, FAIL), None),
+        ("So: yes.", ("YES", "NO"), True),
+        ("Look at its eyes", ("YES", "NO"), None),
+        ("It is not correct", ("correct", "incorrect"), None),
+        ("It isn't correct", ("correct", "incorrect"), None),
+        ("It isn\u2019t correct", ("correct", "incorrect"), None),
+        ("not entirely correct", ("correct", "incorrect"), None),
+        ("It doesn't pass.", ("PASS", "FAIL"), None),
+        ("It fails to pass.", ("PASS", "FAIL"), None),
+        ("It does not add up. FAIL", ("PASS", "FAIL"), False),
+        ("21 not 22 Incorrect", ("Correct", "Incorrect"), False),
+        ("score = -1", ("1", "0"), None),
+        ("It is not right", ("right", "not right"), False),
+        ("So \\boxed{0}", ("\\boxed{1}", "\\boxed{0}"), False),
+        ("<verdict>pass</verdict>", ("<verdict>pass</verdict>", "<verdict>fail</verdict>"), True),
+        ("\u7ed3\u8bba\u662f\u6b63\u786e\u3002", ("\u6b63\u786e", "\u4e0d\u6b63\u786e"), True),
+        ("\u7ed3\u8bba\u662f\u4e0d\u6b63\u786e", ("\u6b63\u786e", "\u4e0d\u6b63\u786e"), False),
+    ],
+)
+def test_a_verdict_is_the_words_that_end_a_report(report, words, verdict):
+    assert read_verdict(report, *words) is verdict
 
 
 @pytest.mark.parametrize(

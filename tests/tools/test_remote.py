@@ -3,9 +3,9 @@
 import pytest
 
 from marsjax import MarsjaxError, Outage
+from marsjax.agents.toolbox import Toolbox
 from marsjax.services.cache import ResultCache
 from marsjax.services.service import Limits, Service
-from marsjax.systems.research.toolbox import Toolbox
 from marsjax.tools.search import remote
 from tests.support.servers import serve
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from marsjax import MarsjaxError
-from marsjax.systems.research.toolbox import Toolbox
+from marsjax.agents.toolbox import Toolbox
 from marsjax.tools.python.sandbox import PythonTool
 from tests.support.servers import serve
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from marsjax.data.text import well_formed
-from marsjax.systems.prompts import Messages, Prompt
+from marsjax import Prompt
 
+_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON allows half a pair, and UTF-8 does not
 _DESCRIPTIONS = {
     "search": "Searches for documents. A reader goes through them, and returns notes.",
     "scholar": "Searches academic papers. A reader goes through them, and returns notes.",
@@ -62,16 +62,21 @@ def tool_schemas(tools: Sequence[str]) -> list[dict[str, Any]]:
     return schemas
 
 
-def opening_messages(question: str, tools: Sequence[str], native: bool, brief: bool) -> Messages:
+def opening_messages(
+    question: str, tools: Sequence[str], native: bool, brief: bool, system: str = ""
+) -> list[dict[str, str]]:
     """Returns System 2's first prompt: instructions, or examples if `brief`, and the question.
 
     `native` means that the chat template describes the tools, so the instructions need not.
+    `system` is the task's own system message, which comes before ours.
     """
     if brief:
         start = _BRIEF_EXAMPLES
     else:
         usage = [] if native else [f"{_TAG_USAGE[tool]}\n{_DESCRIPTIONS[tool]}" for tool in tools]
         start = [{"role": "system", "content": "\n\n".join([_TASK, *usage])}]
+    if system:
+        start = [{"role": "system", "content": f"{system}\n\n{start[0]['content']}"}, *start[1:]]
     return [*start, {"role": "user", "content": question}]
 
 
@@ -117,9 +122,10 @@ def _json_call(body: str) -> ToolCall | Mistake:
         return Mistake('Error: a call is JSON, as in {"name": ..., "arguments": {...}}.')
     if not all(isinstance(value, str) for value in (tool, *values)):
         return Mistake(f"Error: that call needs {' and '.join(_argument_names(tool))}, as strings.")
+    values = [_SURROGATE.sub("\ufffd", value) for value in values]
     if tool == "python":
-        return ToolCall(tool, well_formed(values[0]))
-    query, purpose = map(well_formed, values)
+        return ToolCall(tool, values[0])
+    query, purpose = values
     return ToolCall(tool, query, purpose if purpose.strip() else query)
 
 
@@ -151,8 +157,8 @@ READ = {
         "{results}\n\nFind: {purpose}",
         system="Copy the fact.",
         examples=(
-            ({"results": f"{_JADE}\n\n{_OAK}", "purpose": "gem"}, _JADE),
-            ({"results": f"{_TEA}\n\n{_ELM}", "purpose": "drink"}, _TEA),
+            {"results": f"{_JADE}\n\n{_OAK}", "purpose": "gem", "reply": _JADE},
+            {"results": f"{_TEA}\n\n{_ELM}", "purpose": "drink", "reply": _TEA},
         ),
     ),
 }

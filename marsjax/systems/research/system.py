@@ -10,21 +10,21 @@ import numpy as np
 from marsjax import (
     Context,
     Group,
+    MarsjaxError,
     Outage,
     PromptTooLong,
     Role,
-    System,
     Task,
+    Toolbox,
     Turn,
     grade_exact,
     grade_f1,
     option,
 )
-from marsjax.errors import require
 from marsjax.systems.research import prompts
 from marsjax.systems.research.bins import SEPARATOR, pack_bins
 from marsjax.systems.research.prompts import Answer, Mistake, ToolCall
-from marsjax.systems.research.toolbox import Toolbox
+from marsjax.systems.rewards import Outcome, RewardedSystem
 
 _LEAST_BIN_TOKENS = 8
 
@@ -44,13 +44,13 @@ class _Trajectory:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Research(Toolbox, System):
+class Research(Toolbox, RewardedSystem):
     """System 2 reasons and calls tools, and System 1's readers distil its search results."""
 
     flag_defaults: ClassVar[Mapping[str, str]] = {"loss_mean": "role"}
 
-    grader: Callable[[str, tuple[str, ...]], float] = option(
-        grade_exact, "module:function, from (text, answers) to a reward."
+    grader: Callable[..., float] = option(
+        grade_exact, "module:function, from (text, answers) or (text, task) to a grade."
     )
     system2: Role = Role("system2", max_prompt_tokens=6144, max_tokens=2048, top_p=0.95)
     system1: Role = Role("system1", max_prompt_tokens=6144, max_tokens=1024, top_p=0.95)
@@ -73,13 +73,10 @@ class Research(Toolbox, System):
 
     def prepare(self) -> None:
         """Checks the flags, and builds and checks the tools."""
-        require(
-            self.prompts == "full" or "search" in self.tools, "brief prompts need the search tool"
-        )
-        require(
-            not 0 < self.bin_tokens < _LEAST_BIN_TOKENS,
-            f"--bin_tokens must be {_LEAST_BIN_TOKENS} or more",
-        )
+        if self.prompts == "brief" and "search" not in self.tools:
+            raise MarsjaxError("brief prompts need the search tool")
+        if 0 < self.bin_tokens < _LEAST_BIN_TOKENS:
+            raise MarsjaxError(f"--bin_tokens must be {_LEAST_BIN_TOKENS} or more")
         _ = self.functions  # the first use builds them
 
     async def rollout(self, ctx: Context, task: Task) -> None:
@@ -88,24 +85,24 @@ class Research(Toolbox, System):
         Every note shares the reward of its trajectory.
         """
         trajectories = await asyncio.gather(
-            *(self._research(ctx, task.question) for _ in range(self.group_size))
+            *(self._research(ctx, task.question, task.system) for _ in range(self.group_size))
         )
-        rewards = await asyncio.gather(*(self._reward(ctx, task, each) for each in trajectories))
+        outcomes = await asyncio.gather(*(self._outcome(ctx, task, each) for each in trajectories))
 
         last_turns, unparsed = [], []
         notes: list[Turn] = []
-        note_rewards: list[float] = []
-        for trajectory, reward in zip(trajectories, rewards, strict=True):
+        note_outcomes: list[Outcome] = []
+        for trajectory, outcome in zip(trajectories, outcomes, strict=True):
             turn = trajectory.last_turn
             assert turn
             last_turns.append(turn)
             unparsed.append(not (trajectory.answer or trajectory.outage or turn.truncated))
-            if reward is not None:
+            if outcome.reward is not None:
                 notes += trajectory.notes
-                note_rewards += [reward] * len(trajectory.notes)
-        ctx.emit(Group.score(last_turns, rewards, unparsed=unparsed))
+                note_outcomes += [outcome] * len(trajectory.notes)
+        ctx.emit(_group(last_turns, outcomes, unparsed))
         if notes:
-            group = Group.score(notes, note_rewards)  # over all the notes, before the draw
+            group = _group(notes, note_outcomes)  # over all the notes, before the draw
             ctx.emit(group.select(self._balanced_indices(group, ctx.rng())))
 
     async def answer(self, ctx: Context, question: str) -> str:
@@ -117,18 +114,29 @@ class Research(Toolbox, System):
 
     async def evaluate(self, ctx: Context, task: Task) -> dict[str, float | str | None]:
         """Returns the scores of one trajectory, or none after an outage."""
-        trajectory = await self._research(ctx, task.question)
-        reward = await self._reward(ctx, task, trajectory)
-        if reward is None:
+        trajectory = await self._research(ctx, task.question, task.system)
+        grade = None if trajectory.outage else await self.grade(ctx, trajectory.answer, task)
+        if grade is None:
             return {}
         return {
-            "accuracy": reward >= 1,
+            "accuracy": grade >= 1,
             "answer": trajectory.answer,
             "f1": grade_f1(trajectory.answer, task.answers),
             "answered": bool(trajectory.answer),
             "tool_calls": trajectory.tool_calls,
             "bins": len(trajectory.notes),
         }
+
+    async def grade(self, ctx: Context, answer: Turn | str, task: Task) -> float | None:
+        """Returns the judge's grade if there is a judge, or else the grader's; None if down."""
+        judge = self.functions.get("judge")
+        text = answer if isinstance(answer, str) else answer.text
+        if not (judge and text):
+            return await super().grade(ctx, answer, task)
+        try:
+            return float(await ctx.call(judge, task.question, text, task.answers))
+        except Outage:
+            return None
 
     def _balanced_indices(self, group: Group, rng: np.random.Generator) -> list[int]:
         """Returns exactly `group_size` indices into System 1's group.
@@ -143,24 +151,18 @@ class Research(Toolbox, System):
             return sorted(rng.choice(count, size, replace=False, p=chances).tolist())
         return [*range(count), *rng.choice(count, size - count, p=chances).tolist()]
 
-    async def _reward(self, ctx: Context, task: Task, trajectory: _Trajectory) -> float | None:
-        """Returns the judge's reward if there is one, or else the grader's; None in an outage."""
+    async def _outcome(self, ctx: Context, task: Task, trajectory: _Trajectory) -> Outcome:
         if trajectory.outage:
-            return None
-        judge = self.functions.get("judge") if trajectory.answer else None
-        if not judge:
-            return await ctx.grade(self.grader, trajectory.answer, task)
-        try:
-            return float(await ctx.call(judge, task.question, trajectory.answer, task.answers))
-        except Outage:
-            return None
+            return Outcome(None, None)
+        assert trajectory.last_turn
+        return await self.outcome(ctx, trajectory.last_turn, task, trajectory.answer)
 
-    async def _research(self, ctx: Context, question: str) -> _Trajectory:
+    async def _research(self, ctx: Context, question: str, system: str = "") -> _Trajectory:
         """Runs System 2 until it answers, runs out of turns or tokens, or a tool is down."""
         trajectory = _Trajectory()
         brief = self.prompts == "brief"
         native = not brief and ctx.tool_format(self.system2) == "qwen"
-        messages: list[Any] = prompts.opening_messages(question, self.tools, native, brief)
+        messages: list[Any] = prompts.opening_messages(question, self.tools, native, brief, system)
         schemas = prompts.tool_schemas(self.tools) if native else []
         stops = () if native else tuple(f"</{tag}>" for tag in ("answer", *self.tools))
         role = dataclasses.replace(self.system2, stop=self.system2.stop + stops)
@@ -221,7 +223,7 @@ class Research(Toolbox, System):
         def prompt(text: str) -> Any:
             return prompts.READ[self.prompts](results=text, purpose=purpose)
 
-        template_tokens = ctx.count_tokens(prompt(""))
+        template_tokens = ctx.count_tokens(prompt(""), self.system1)
         budget = self.system1.max_prompt_tokens - template_tokens
         if self.bin_tokens:
             budget = min(budget, self.bin_tokens)
@@ -230,10 +232,10 @@ class Research(Toolbox, System):
             return "Error: the purpose is too long."
 
         def size(text: str) -> int:  # inside the prompt, so that no join takes it over the limit
-            return ctx.count_tokens(prompt(text)) - template_tokens
+            return ctx.count_tokens(prompt(text), self.system1) - template_tokens
 
         if not self.distil:  # as much of the best as one reader would have had, in half the room
-            used = ctx.count_tokens([caller, {"role": "user", "content": ""}])
+            used = ctx.count_tokens([caller, {"role": "user", "content": ""}], self.system2)
             room = max(_LEAST_BIN_TOKENS, (self.system2.max_prompt_tokens - used) // 2)
             return pack_bins([SEPARATOR.join(results)], size, min(budget, room))[0]
         bins = pack_bins(results, size, budget)
@@ -246,6 +248,11 @@ class Research(Toolbox, System):
         return "\n".join(turn.text for turn in notes if turn.text) or "The readers found nothing."
 
 
+def _group(turns: list[Turn], outcomes: list[Outcome], unparsed: list[bool] | None = None) -> Group:
+    rewards, correct = [each.reward for each in outcomes], [each.correct for each in outcomes]
+    return Group.score(turns, rewards, unparsed=unparsed, correct=correct)
+
+
 def _brief_opening(is_first: bool, is_last: bool) -> str:
     """Returns the tag that starts a small model's reply, so that it searches and then answers."""
     if is_last:
@@ -255,10 +262,10 @@ def _brief_opening(is_first: bool, is_last: bool) -> str:
 
 def _result_texts(found: Any) -> list[str]:
     """Checks what a search tool returned, and returns each result that is not blank as text."""
-    require(
-        isinstance(found, list)
-        and all(isinstance(r, dict) and isinstance(r.get("text"), str) for r in found),
-        f"a search tool must return a list of dicts that have a 'text', not {found!r:.100}",
-    )
+    is_list = isinstance(found, list)
+    if not (is_list and all(isinstance(r, dict) and type(r.get("text")) is str for r in found)):
+        raise MarsjaxError(
+            f"a search tool must return a list of dicts that have a 'text', not {found!r:.100}"
+        )
     texts = [f"{result.get('title') or ''}\n{result['text']}".strip() for result in found]
     return [text for text in texts if text]

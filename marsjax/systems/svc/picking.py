@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-STRATEGIES = ("adaptive", "balanced", "random")
+STRATEGIES = ("weighted", "adaptive", "balanced", "random")
 
 
 def pick(
@@ -12,8 +12,8 @@ def pick(
 ) -> list[int]:
     """Returns up to `count` distinct indices. Too few of a wanted kind are made up from the rest.
 
-    `adaptive` wants only preferred outputs, `balanced` as many of them as of the others, and
-    `random` ignores the difference.
+    `adaptive` wants only preferred outputs, `balanced` and `weighted` as many of them as of the
+    others, and `random` ignores the difference.
     """
     order = rng.permutation(len(preferred)).tolist()
     if strategy == "random":

@@ -1,4 +1,4 @@
-"""The research system's tools and judge, built from their settings and checked at start-up."""
+"""The built-in tools and the judge, built from their settings and checked at start-up."""
 
 import concurrent.futures
 import dataclasses

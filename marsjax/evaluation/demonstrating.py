@@ -1,0 +1,44 @@
+"""`evaluate --demonstrate`: training rollouts whose rewarded turns become a warm-start file."""
+
+import collections
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from marsjax.agents.context import Context
+from marsjax.agents.system import System
+from marsjax.records import Task
+from marsjax.store.evaluation_folder import EvaluationFolder, SampleToRun
+
+_LEAST_SHARE_OF_A_LABEL = 0.2
+
+
+async def roll_out(system: System, ctx: Context, task: Task) -> dict[str, float | str | None]:
+    """Runs a task as training would, so that every role's turns are rewarded and recorded."""
+    await system.rollout(ctx, task)
+    return {"rolled_out": 1.0}
+
+
+def rewarded_chats(
+    folder: EvaluationFolder, samples: Sequence[SampleToRun]
+) -> Iterator[dict[str, Any]]:
+    """Yields each distinct rewarded turn of these samples, as a row of a warm-start file."""
+    seen: set[int] = set()
+    for event in folder.events({sample.key for sample in samples}):
+        if event["kind"] == "rewarded" and (key := hash(json.dumps(event["chat"]))) not in seen:
+            seen.add(key)
+            yield event["chat"]
+
+
+def label_warnings(chats: Sequence[dict[str, Any]]) -> list[str]:
+    """Returns a warning for each judging role whose demonstrations nearly all have one label."""
+    counts = collections.Counter((chat["role"], chat["label"]) for chat in chats if "label" in chat)
+    warnings = []
+    for role in sorted({role for role, _ in counts}):
+        true, false = counts[role, True], counts[role, False]
+        if min(true, false) < _LEAST_SHARE_OF_A_LABEL * (true + false):
+            warnings.append(
+                f"the {role}'s demonstrations have {true:,} with a label of true and {false:,} of "
+                "false, which may teach it to give one verdict always"
+            )
+    return warnings

@@ -1,0 +1,154 @@
+"""The supervised warm start: steps on demonstrated chats, before any reinforcement learning.
+
+Its steps are numbered from minus their count up to 0, so step 0 of a run is the warmed model.
+"""
+
+import dataclasses
+import math
+import time
+
+import numpy as np
+
+from marsjax import console
+from marsjax.agents.chat import Chat
+from marsjax.agents.demonstrations import demonstrated_sample
+from marsjax.data.demonstrations import digest_of, load_demonstrations
+from marsjax.engine.training import TrainingEngine
+from marsjax.errors import require
+from marsjax.learner.config import OptimizerConfig
+from marsjax.learner.learner import Update
+from marsjax.options import OptionError, Options, Trait, flag
+from marsjax.records import Sample
+from marsjax.rollout.snapshot import RolloutSnapshot
+from marsjax.storage import digest
+from marsjax.store.run_folder import WARM_START_LOG, RunFolder
+from marsjax.training.checkpoint_manager import CheckpointManager
+
+_WARMUP_SHARE = 0.05
+_LOG_ROWS = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class WarmStartConfig(Options):
+    """The flags of the supervised warm start."""
+
+    warm_start: str = flag(
+        "", "Files of chats to imitate before step 0, as a,b; or puzzles.", Trait.ADDED_LATER
+    )
+    warm_start_steps: int = flag(
+        0, "Its optimiser steps; 0 is one pass over the chats.", Trait.ADDED_LATER, minimum=0
+    )
+    warm_start_batch: int = flag(32, "Chats in each of its steps.", Trait.ADDED_LATER, minimum=1)
+    warm_start_rate: float = flag(
+        1e-5, "Its peak learning rate, which falls by a cosine.", Trait.ADDED_LATER, above=0
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.warm_start_steps and not self.warm_start:
+            raise OptionError("warm_start_steps", "needs --warm_start")
+
+
+class WarmStart:
+    """A run's demonstrations, and the steps that train on them."""
+
+    def __init__(self, config: WarmStartConfig, seed: int) -> None:
+        """Reads the chats. With no `--warm_start` there are none, and no steps."""
+        self._config = config
+        self._seed = seed
+        self._chats = load_demonstrations(config.warm_start) if config.warm_start else []
+        self._shuffle = -1, np.zeros(0, int)  # an epoch, and its permutation
+        self.steps = config.warm_start_steps or math.ceil(
+            len(self._chats) / config.warm_start_batch
+        )
+
+    def digest(self) -> str:
+        """Returns a hash of all that the warmed weights depend on; empty with no warm start."""
+        if not self.steps:
+            return ""
+        settings = self.steps, self._config.warm_start_batch, self._config.warm_start_rate
+        return digest([digest_of(self._chats), settings], 8)
+
+    def train(
+        self,
+        first_step: int,
+        chat: Chat,
+        engine: TrainingEngine,
+        checkpoints: CheckpointManager,
+        folder: RunFolder,
+        no_rollouts: RolloutSnapshot,
+    ) -> None:
+        """Takes the steps from `first_step` up to 0, and saves the result as step 0."""
+        warmup_steps = int(_WARMUP_SHARE * self.steps)
+        schedule = OptimizerConfig(self._config.warm_start_rate, "cosine", warmup_steps)
+        log = _Log(folder, self.steps)
+        for step in range(max(first_step, -self.steps), 0):
+            index = self.steps + step
+            samples = [demonstrated_sample(self._chats[i], chat) for i in self._batch(index)]
+            groups = self._fitting(samples, engine.learner.longest_row)
+            update = Update(groups, 0, schedule.rate_at(index, self.steps), supervised=True)
+            for _ in engine.learner.micro_batches(update):
+                checkpoints.maybe_save()
+            require(
+                not update.metrics["nonfinite_steps"],
+                "the warm start met a non-finite gradient; try a lower --warm_start_rate or "
+                "--dtype=float32",
+            )
+            log.add(step + 1, update, too_long=len(samples) - len(groups))
+            if step + 1 == 0:
+                engine.end_warm_start()
+            checkpoints.hold(step + 1, no_rollouts)
+        checkpoints.save()
+
+    def _batch(self, index: int) -> list[int]:
+        """Returns the places of a step's chats. Each epoch has a shuffle of its own."""
+        size, places = self._config.warm_start_batch, []
+        for count in range(index * size, (index + 1) * size):
+            epoch, position = divmod(count, len(self._chats))
+            if self._shuffle[0] != epoch:
+                rng = np.random.RandomState([self._seed, epoch])
+                self._shuffle = epoch, rng.permutation(len(self._chats))
+            places.append(self._shuffle[1][position])
+        return places
+
+    def _fitting(self, samples: list[Sample], longest_row: int) -> list[list[Sample]]:
+        """Returns each sample that fits a packed row, as a group of its own."""
+        groups = [[sample] for sample in samples if len(sample.tokens) <= longest_row]
+        require(
+            groups,
+            f"every chat of a warm-start step is over {longest_row} tokens; raise --row_lengths",
+        )
+        return groups
+
+
+class _Log:
+    """Prints and stores the warm start's progress, about twenty times in all."""
+
+    def __init__(self, folder: RunFolder, steps: int) -> None:
+        self._folder = folder
+        self._steps = steps
+        self._every = math.ceil(steps / _LOG_ROWS)
+        self._losses: list[float] = []
+        self._too_long = 0
+        self._started = time.monotonic()
+
+    def add(self, step: int, update: Update, too_long: int) -> None:
+        """Records a step, and writes a row of the means since the last one if that is due."""
+        self._losses.append(update.metrics["loss"])
+        self._too_long += too_long
+        if step and (self._steps + step) % self._every:
+            return
+        row = {
+            "step": step,
+            "loss": float(np.mean(self._losses)),
+            "grad_norm": update.metrics["grad_norm"],
+            "learning_rate": update.rate,
+            "chats_too_long": self._too_long,
+            "seconds": time.monotonic() - self._started,
+        }
+        self._folder.append(WARM_START_LOG, row)
+        done = f"{self._steps + step:>{len(str(self._steps))}}/{self._steps}"
+        console.say(f"warm start {done} | loss {row['loss']:.3f} | {row['seconds']:.1f}s")
+        if self._too_long:
+            console.warn(f"{self._too_long} chats were left out, as too long for --row_lengths")
+        self._losses, self._too_long, self._started = [], 0, time.monotonic()

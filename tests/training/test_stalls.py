@@ -1,0 +1,22 @@
+from marsjax.training.stalls import WINDOW, stall_warning
+
+LEARNING = {"flat/verifier": 0.5, "trained_tokens/verifier": 9, "reward/verifier": 0.7}
+RUINED = {
+    "flat/verifier": 1.0,
+    "reward/verifier": 0.9,
+    "mean/verifier_on_right": 0.0,
+    "mean/verifier_on_wrong": 1.0,
+}
+
+
+def test_a_role_whose_groups_have_gone_flat_is_warned_of_with_its_figures():
+    assert stall_warning("verifier", [LEARNING] * 30 + [RUINED] * (WINDOW - 1)) is None
+    warning = stall_warning("verifier", [LEARNING] * 30 + [RUINED] * WINDOW)
+    assert "verifier has stopped learning" in warning and "100% of its groups" in warning
+    assert "mean/verifier_on_right 0.00, mean/verifier_on_wrong 1.00" in warning
+
+
+def test_so_is_a_role_that_is_never_reached_or_has_no_weight():
+    assert "no group at all" in stall_warning("corrector", [LEARNING] * WINDOW)
+    assert "one kind" in stall_warning("verifier", [{"flat/verifier": 0.5}] * WINDOW)
+    assert stall_warning("corrector", [LEARNING] * (WINDOW - 1)) is None
