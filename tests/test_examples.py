@@ -8,8 +8,9 @@ import pytest
 import marsjax
 from examples import coder, debate
 from marsjax import cli
+from marsjax.flags.imports import find_object
 from marsjax.testing import Truncated, play
-from tests.support.commands import ROOT, read_rows
+from tests.support.commands import ROOT, read_rows, run_script
 
 TASK = marsjax.Task("What is 2 + 2?", ("4",))
 
@@ -88,3 +89,47 @@ def test_the_debate_trains_and_is_evaluated_from_its_file(tmp_path, monkeypatch,
     assert {"trained_tokens/debater", "trained_tokens/judge"} <= trained
     assert cli.main(["evaluate", folder, "--eval_data=arithmetic_test:3", "--samples=2"]) == 0
     assert "\n  debater " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("text", "right"),
+    [
+        ("<answer>2 + 3</answer> or rather <answer> (2 + 3) * 4 </answer>", True),
+        ("<answer>5 * 4</answer>", False),
+        ("<answer>2 + 3 + 4</answer>", False),
+        ("(2 + 3) * 4", False),
+        ("<answer>4 ** 3 ** 2 ** 99</answer>", False),
+        ("<answer>(2 + 3) * 4 + len([])</answer>", False),
+    ],
+)
+def test_the_countdown_grader(text, right):
+    pytest.importorskip("reasoning_gym")
+    path = ROOT / "examples/countdown/grader.py"
+    task = marsjax.Task("?", (), {"metadata": {"numbers": [4, 3, 2], "target": 20}})
+    assert find_object(f"{path}:grade")(text, task) is right
+    assert len(path.read_text().splitlines()) < 20
+
+
+@pytest.mark.slow
+def test_countdown_trains_from_its_own_files(tmp_path, monkeypatch):
+    """With a random model in SmolLM2's place, which its warm start teaches enough to be graded."""
+    pytest.importorskip("reasoning_gym")
+    from examples.countdown import make_data
+
+    monkeypatch.setattr(make_data, "SIZES", {"train": 300, "test": 8})
+    make_data.main(tmp_path / "data/countdown")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    flags = ["--flagfile=examples/countdown/countdown.flags", "--run_dir=run", "--steps=1"]
+    flags += [
+        "--model=random:layers=2,hidden=64",
+        "--warm_start_steps=120",
+        "--warm_start_rate=5e-3",
+    ]
+    for role in ("solver", "verifier", "corrector"):  # this tokenizer spells words out
+        flags += [f"--{role}_max_prompt_tokens=320", f"--{role}_max_tokens=64"]
+    result = run_script("launch/train.py", *flags, cwd=tmp_path, timeout=900, optimized=True)
+    assert result.returncode == 0, result.stderr
+    groups = read_rows(tmp_path / "run/rollouts/step_000001.jsonl")
+    reports = [group for group in groups if group["role"] == "verifier"]
+    assert reports and all("End with PASS or FAIL" in group["prompts"][0] for group in reports)
+    assert any(reply["correct"] for group in reports for reply in group["replies"])
