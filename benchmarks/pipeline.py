@@ -49,6 +49,7 @@ MODES = {
 }
 COMMON = [
     *"--model=tiny --system=svc --prompts=brief --train_data=arithmetic:3 --deterministic".split(),
+    "--picking=adaptive",
     *(f"--{role}_max_tokens={LONGEST}" for role in ("solver", "verifier", "corrector")),
     *(f"--{role}_max_prompt_tokens=256" for role in ("solver", "verifier", "corrector")),
     *f"--slots={SLOTS} --groups_per_update={GROUPS} --max_open_tasks={4 * TREES}".split(),

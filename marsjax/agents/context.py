@@ -1,7 +1,6 @@
 """All that a system may do: sample, call tools, draw random numbers, and emit groups."""
 
 import hashlib
-import inspect
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,18 +11,13 @@ import numpy as np
 from marsjax import console
 from marsjax.agents.chat import Chat
 from marsjax.agents.demonstrations import demonstration_row
+from marsjax.agents.grading import Grader, grader_arguments
 from marsjax.agents.groups import Group
 from marsjax.agents.runtime import Call, Event, RolloutConfig, Runtime, add_to_mean
 from marsjax.agents.turns import Message, Role, Turn, TurnRecord, conversation, turn_id
 from marsjax.errors import Outage, PromptTooLong, require
 from marsjax.records import Reply, Request, Task
 from marsjax.services.endpoint import Endpoint
-
-Grader = Callable[..., float]
-"""(a reply's text, the accepted answers) -> a grade; True is 1 and False is 0.
-
-A parameter named `task` gets the `Task`, and the answers may then be left out.
-"""
 
 
 class Context:
@@ -215,32 +209,6 @@ class Context:
         """Returns a seed that depends only on the run's seed, the task and `purpose`."""
         name = f"{self._config.seed}/{self._runtime.task_id}/{purpose}".encode()
         return int.from_bytes(hashlib.blake2b(name, digest_size=8).digest())
-
-
-def reads_task(grader: Grader) -> bool:
-    """Returns whether a grader has a parameter named `task`, with no default but None.
-
-    One with another default, as in `task="math"`, is the grader's own setting.
-    """
-    parameter = _parameters(grader).get("task")
-    return parameter is not None and parameter.default in (parameter.empty, None)
-
-
-def grader_arguments(
-    grader: Grader, text: str, task: Task
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Returns the positional and the keyword arguments with which a grader is called."""
-    if not reads_task(grader):
-        return (text, task.answers), {}
-    takes_answers = list(_parameters(grader)).index("task") > 1
-    return (text, task.answers) if takes_answers else (text,), {"task": task}
-
-
-def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    try:
-        return inspect.signature(function).parameters
-    except ValueError:  # a built-in need not tell its signature
-        return {}
 
 
 def _rewarded_turns(group: Group) -> list[Turn]:

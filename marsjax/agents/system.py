@@ -5,7 +5,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import ClassVar
 
-from marsjax.agents.context import Context, Grader
+from marsjax.agents.context import Context
+from marsjax.agents.grading import Grader
 from marsjax.agents.turns import Role
 from marsjax.errors import MarsjaxError
 from marsjax.graders.math.grader import grade_math

@@ -7,7 +7,7 @@ import dataclasses
 import inspect
 from collections.abc import Iterable
 
-from marsjax.agents.context import grader_arguments, reads_task
+from marsjax.agents.grading import grader_arguments, reads_task
 from marsjax.agents.system import System, roles_of
 from marsjax.data.task_sets import Columns, TaskConfig
 from marsjax.engine.cluster import HostConfig

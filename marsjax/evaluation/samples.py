@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from marsjax.agents.context import reads_task
+from marsjax.agents.grading import reads_task
 from marsjax.agents.system import System
 from marsjax.records import Task
 from marsjax.storage import digest

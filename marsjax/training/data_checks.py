@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 
-from marsjax.agents.context import Grader
+from marsjax.agents.grading import Grader
 from marsjax.errors import Outage
 from marsjax.graders.math.grader import grade_math
 from marsjax.graders.qa import grade_exact, grade_f1
