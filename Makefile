@@ -10,9 +10,9 @@ unexport PYTHONDONTWRITEBYTECODE
 # A third worker fills the time in which others wait for a deadline.
 PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 
-.PHONY: quickstart quickstart-research smoke test test-quick test-accelerators test-without-torch lint
+.PHONY: puzzles quickstart quickstart-research smoke test test-quick test-accelerators test-without-torch lint
 
-quickstart quickstart-research smoke: $(VENV)/.installed
+puzzles quickstart quickstart-research smoke: $(VENV)/.installed
 	$(BIN)/python launch/train.py --flagfile=configs/$(subst -,_,$@).flags $(FLAGS)
 
 test: $(VENV)/.installed-dev

@@ -1,4 +1,4 @@
-"""`marsjax train`, from a checkout: python launch/train.py --flagfile=configs/quickstart.flags"""
+"""`marsjax train`, from a checkout: python launch/train.py --flagfile=configs/puzzles.flags"""
 
 import sys
 from pathlib import Path

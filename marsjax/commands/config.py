@@ -174,7 +174,7 @@ class TrainConfig(SystemConfig):
     report: ReportConfig
 
     def __post_init__(self) -> None:
-        require(self.run.model, "--model is needed; try --flagfile=quickstart")
+        require(self.run.model, "--model is needed; try --flagfile=puzzles")
         super().__post_init__()
         self._require_roles("train_roles", self.pipeline.train_roles)
 

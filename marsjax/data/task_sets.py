@@ -52,7 +52,7 @@ class TaskConfig(Columns):
 def training_order(config: TaskConfig, seed: int, require_answers: bool = True) -> TaskOrder:
     """Returns the training tasks, loaded and in the order that `seed` gives them."""
     sources = [_load(config, name, require_answers) for name in source_names(config.train_data)]
-    require(sources, "--train_data is needed; try --flagfile=quickstart")
+    require(sources, "--train_data is needed; try --flagfile=puzzles")
     sizes = [len(tasks) for tasks in sources]
     parts = list(zip(sizes, config.train_weights or sizes, strict=True))
     return TaskOrder(list(itertools.chain(*sources)), seed, parts)

@@ -1,6 +1,7 @@
 """One update: weigh and pack the groups, send the micro-batches, and sum up what happened."""
 
 import collections
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -39,20 +40,26 @@ class Update:
         version: int,
         rate: float,
         zero_variance_samples: Mapping[str, float] | None = None,
-        supervised: bool = False,
     ) -> None:
         """`version` is that of the weights to be trained, and `rate` is the learning rate.
 
         `zero_variance_samples` counts, by role, the samples of groups with equal rewards. They
         cost no compute, but count in the denominator of `--loss_mean=role`.
-        A `supervised` update is one step on the samples' mean log-likelihood for a token.
         """
         self.groups = groups
         self.version = version
         self.rate = rate
         self.zero_variance_samples = zero_variance_samples or {}
-        self.supervised = supervised
         self.metrics: dict[str, Any] = {}
+
+
+@dataclasses.dataclass
+class SupervisedStep:
+    """One step on some samples' cross-entropy, and its metrics once a `Learner` has run it."""
+
+    micro_batches: list[Packed]
+    rate: float
+    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 class Learner:
@@ -88,9 +95,6 @@ class Learner:
 
         It sets `update.metrics` when it is exhausted.
         """
-        if update.supervised:
-            yield from self._supervised_micro_batches(update)
-            return
         count = min(self._config.mini_batches, len(update.groups))
         shares = {role: total / count for role, total in update.zero_variance_samples.items()}
         # All are scored before the first step, which would change the old log-probs.
@@ -121,15 +125,21 @@ class Learner:
             **token_metrics.metrics(),
         }
 
-    def _supervised_micro_batches(self, update: Update) -> Iterator[None]:
-        samples = [sample for group in update.groups for sample in group]
-        rows, loss = meshes.batch_shards(self._device.setup.mesh), 0.0
-        for packed in pack(samples, token_weights(samples, "token"), self._row_lengths, rows):
+    def supervised_step(self, samples: Sequence[Sample], rate: float) -> SupervisedStep:
+        """Packs samples whose advantages are 1. It uses no device, so any thread may call it."""
+        rows = meshes.batch_shards(self._device.setup.mesh)
+        weights = token_weights(samples, "token")
+        return SupervisedStep(pack(samples, weights, self._row_lengths, rows), rate)
+
+    def supervised_micro_batches(self, step: SupervisedStep) -> Iterator[None]:
+        """Runs a supervised step as `micro_batches` runs an update."""
+        loss = 0.0
+        for packed in step.micro_batches:
             yield
             _, stats = self._device.add_gradient(self._with_replayed_routes(packed), True)
             loss -= float((packed.batch.targets.weight * stats.logp).sum())
-        norm, finite = self._device.take_step(update.rate)
-        update.metrics = {"loss": loss, "grad_norm": norm, "nonfinite_steps": int(not finite)}
+        norm, finite = self._device.take_step(step.rate)
+        step.metrics = {"loss": loss, "grad_norm": norm, "nonfinite_steps": int(not finite)}
 
     def _pack(
         self, groups: Sequence[Sequence[Sample]], zero_variance_samples: Mapping[str, float]

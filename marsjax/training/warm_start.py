@@ -3,6 +3,7 @@
 Its steps are numbered from minus their count up to 0, so step 0 of a run is the warmed model.
 """
 
+import concurrent.futures
 import dataclasses
 import math
 import time
@@ -16,9 +17,8 @@ from marsjax.data.demonstrations import digest_of, load_demonstrations
 from marsjax.engine.training import TrainingEngine
 from marsjax.errors import require
 from marsjax.learner.config import OptimizerConfig
-from marsjax.learner.learner import Update
+from marsjax.learner.learner import Learner, SupervisedStep
 from marsjax.options import OptionError, Options, Trait, flag
-from marsjax.records import Sample
 from marsjax.rollout.snapshot import RolloutSnapshot
 from marsjax.storage import digest
 from marsjax.store.run_folder import WARM_START_LOG, RunFolder
@@ -79,26 +79,39 @@ class WarmStart:
         no_rollouts: RolloutSnapshot,
     ) -> None:
         """Takes the steps from `first_step` up to 0, and saves the result as step 0."""
+        steps, log = range(max(first_step, -self.steps), 0), _Log(folder, self.steps)
+        # The next step's chats are encoded and packed while the devices work on this one's.
+        with concurrent.futures.ThreadPoolExecutor(1, "marsjax-warm-start") as preparer:
+            prepared = preparer.submit(self._prepare, steps.start, chat, engine.learner)
+            for step in steps:
+                update, too_long = prepared.result()
+                if step + 1 in steps:
+                    prepared = preparer.submit(self._prepare, step + 1, chat, engine.learner)
+                for _ in engine.learner.supervised_micro_batches(update):
+                    checkpoints.maybe_save()
+                require(
+                    not update.metrics["nonfinite_steps"],
+                    "the warm start met a non-finite gradient; try a lower --warm_start_rate or "
+                    "--dtype=float32",
+                )
+                log.add(step + 1, update, too_long)
+                checkpoints.hold(step + 1, no_rollouts)
+        engine.end_warm_start()
+        checkpoints.save()
+
+    def _prepare(self, step: int, chat: Chat, learner: Learner) -> tuple[SupervisedStep, int]:
+        """Returns a step's packed chats and its rate, and how many chats were too long for it."""
+        index, longest = self.steps + step, learner.longest_row
+        samples = [demonstrated_sample(self._chats[place], chat) for place in self._batch(index)]
+        fitting = [sample for sample in samples if len(sample.tokens) <= longest]
+        require(
+            fitting,
+            f"every chat of a warm-start step is over {longest} tokens; raise --row_lengths",
+        )
         warmup_steps = int(_WARMUP_SHARE * self.steps)
         schedule = OptimizerConfig(self._config.warm_start_rate, "cosine", warmup_steps)
-        log = _Log(folder, self.steps)
-        for step in range(max(first_step, -self.steps), 0):
-            index = self.steps + step
-            samples = [demonstrated_sample(self._chats[i], chat) for i in self._batch(index)]
-            groups = self._fitting(samples, engine.learner.longest_row)
-            update = Update(groups, 0, schedule.rate_at(index, self.steps), supervised=True)
-            for _ in engine.learner.micro_batches(update):
-                checkpoints.maybe_save()
-            require(
-                not update.metrics["nonfinite_steps"],
-                "the warm start met a non-finite gradient; try a lower --warm_start_rate or "
-                "--dtype=float32",
-            )
-            log.add(step + 1, update, too_long=len(samples) - len(groups))
-            if step + 1 == 0:
-                engine.end_warm_start()
-            checkpoints.hold(step + 1, no_rollouts)
-        checkpoints.save()
+        update = learner.supervised_step(fitting, schedule.rate_at(index, self.steps))
+        return update, len(samples) - len(fitting)
 
     def _batch(self, index: int) -> list[int]:
         """Returns the places of a step's chats. Each epoch has a shuffle of its own."""
@@ -110,15 +123,6 @@ class WarmStart:
                 self._shuffle = epoch, rng.permutation(len(self._chats))
             places.append(self._shuffle[1][position])
         return places
-
-    def _fitting(self, samples: list[Sample], longest_row: int) -> list[list[Sample]]:
-        """Returns each sample that fits a packed row, as a group of its own."""
-        groups = [[sample] for sample in samples if len(sample.tokens) <= longest_row]
-        require(
-            groups,
-            f"every chat of a warm-start step is over {longest_row} tokens; raise --row_lengths",
-        )
-        return groups
 
 
 class _Log:
@@ -132,7 +136,7 @@ class _Log:
         self._too_long = 0
         self._started = time.monotonic()
 
-    def add(self, step: int, update: Update, too_long: int) -> None:
+    def add(self, step: int, update: SupervisedStep, too_long: int) -> None:
         """Records a step, and writes a row of the means since the last one if that is due."""
         self._losses.append(update.metrics["loss"])
         self._too_long += too_long

@@ -11,7 +11,6 @@ import marsjax
 from marsjax import MarsjaxError, cli
 from marsjax.agents.demonstrations import demonstrated_sample
 from marsjax.data.demonstrations import load_demonstrations
-from marsjax.learner.learner import Update
 from marsjax.learner.programs import TrainState
 from marsjax.models.source import open_model
 from marsjax.store.best import best_step
@@ -54,8 +53,8 @@ def test_its_gradient_is_that_of_the_cross_entropy_whatever_the_objective(chats,
     extras = "--kl_weight=0.1", "--entropy_bonus=0.5", "--importance_cap=2", "--max_grad_norm=1e9"
     run = training(tmp_path, *extras, "--loss_mean=role", "--mini_batches=2")
     samples = [demonstrated_sample(each, run._chat) for each in load_demonstrations(str(chats))[:3]]
-    update = Update([[sample] for sample in samples], 0, 0.0, supervised=True)
-    list(run.engine.learner.micro_batches(update))
+    update = run.engine.learner.supervised_step(samples, rate=0.0)
+    list(run.engine.learner.supervised_micro_batches(update))
     run.close()
 
     def cross_entropy(weights):
