@@ -1,9 +1,9 @@
-"""Trains the puzzles' Verifier behind a weak and a strong Solver, under each picking strategy.
+"""Trains the puzzles' Verifier behind weak and strong Solvers, under each picking strategy.
 
 python benchmarks/verifier.py --solver=weak --folder=<a new folder>
 
-Each Solver is warm-started once, and every strategy trains a copy of that. The weak Solver's
-demonstrations are mostly wrong, and the strong one has easier puzzles.
+Each Solver is warm-started once, and every strategy trains a copy of that. The guessing and the
+weak Solver's demonstrations are mostly wrong, and the strong one has easier puzzles.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from marsjax.data.puzzles import puzzle_demonstrations
 from marsjax.storage import read_rows
 
 TRAIN = Path(__file__).resolve().parents[1] / "launch/train.py"
-RIGHT_DEMONSTRATIONS = 0.06
+RIGHT_DEMONSTRATIONS = {"guessing": 0.06, "weak": 0.42}
 STRONG = [
     "--train_data=puzzles:4of12",
     "--warm_start=puzzles:4of12",
@@ -28,13 +28,13 @@ STRONG = [
 ]
 
 
-def write_weak_demonstrations(path: Path) -> None:
-    """Writes the puzzles' demonstrations, with most solutions replaced by any three numbers."""
+def write_weak_demonstrations(path: Path, kept: float) -> None:
+    """Writes the puzzles' demonstrations, with all but a share of the solutions made guesses."""
     rng = random.Random(0)
     with path.open("w") as file:
         for chat in puzzle_demonstrations("puzzles") or []:
             prompt, reply = chat["messages"]
-            if reply["content"].startswith("Pick") and rng.random() > RIGHT_DEMONSTRATIONS:
+            if reply["content"].startswith("Pick") and rng.random() > kept:
                 numbers = prompt["content"].partition(" Target")[0].split()[1:]
                 reply["content"] = " ".join(["Pick", *sorted(rng.sample(numbers, 3), key=int)])
             print(json.dumps(chat), file=file)
@@ -49,15 +49,15 @@ def train(run_dir: Path, *flags: str) -> None:
 def main() -> None:
     """Prints a row for the warm start, and one for each strategy."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--solver", choices=("weak", "strong"), required=True)
+    parser.add_argument("--solver", choices=("guessing", "weak", "strong"), required=True)
     parser.add_argument("--folder", type=Path, required=True)
     parser.add_argument("--pickings", default="weighted,balanced,adaptive")
     settings = parser.parse_args()
     folder = settings.folder
     folder.mkdir(parents=True, exist_ok=True)
     flags = STRONG
-    if settings.solver == "weak":
-        write_weak_demonstrations(folder / "weak.jsonl")
+    if settings.solver in RIGHT_DEMONSTRATIONS:
+        write_weak_demonstrations(folder / "weak.jsonl", RIGHT_DEMONSTRATIONS[settings.solver])
         flags = [f"--warm_start={folder / 'weak.jsonl'}"]
 
     print(f"{'':12}{'Shown right':>12}{'Verifier':>10}{'Solver':>8}{'System':>8}")
