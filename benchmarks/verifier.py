@@ -19,7 +19,7 @@ from marsjax.data.puzzles import puzzle_demonstrations
 from marsjax.storage import read_rows
 
 TRAIN = Path(__file__).resolve().parents[1] / "launch/train.py"
-RIGHT_DEMONSTRATIONS = {"guessing": 0.06, "weak": 0.42}
+RIGHT_DEMONSTRATIONS = {"guessing": 0.06, "weak": 0.6}
 STRONG = [
     "--train_data=puzzles:4of12",
     "--warm_start=puzzles:4of12",

@@ -12,8 +12,18 @@ RUINED = {
 def test_a_role_whose_groups_have_gone_flat_is_warned_of_with_its_figures():
     assert stall_warning("verifier", [LEARNING] * 30 + [RUINED] * (WINDOW - 1)) is None
     warning = stall_warning("verifier", [LEARNING] * 30 + [RUINED] * WINDOW)
-    assert "verifier has stopped learning" in warning and "100% of its groups" in warning
+    assert "verifier has stopped learning" in warning and "failed almost every solution" in warning
     assert "mean/verifier_on_right 0.00, mean/verifier_on_wrong 1.00" in warning
+
+
+def test_a_verifier_that_sees_one_kind_is_warned_of_while_its_groups_still_vary():
+    for share, cause in ((0.01, "only wrong"), (0.99, "only right")):
+        rows = [LEARNING | {"mean/verifier_shown_right": share}] * WINDOW
+        assert cause in stall_warning("verifier", rows)
+    assert (
+        stall_warning("verifier", [LEARNING | {"mean/verifier_shown_right": 0.2}] * WINDOW) is None
+    )
+    assert "100% of its groups" in stall_warning("solver", [{"flat/solver": 1.0}] * WINDOW)
 
 
 def test_so_is_a_role_that_is_never_reached_or_has_no_weight():
