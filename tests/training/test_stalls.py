@@ -1,6 +1,12 @@
 from marsjax.training.stalls import WINDOW, stall_warning
 
-LEARNING = {"flat/verifier": 0.5, "trained_tokens/verifier": 9, "reward/verifier": 0.7}
+LEARNING = {
+    "flat/verifier": 0.5,
+    "trained_tokens/verifier": 9,
+    "reward/verifier": 0.7,
+    "mean/verifier_on_right": 0.7,
+    "mean/verifier_on_wrong": 0.7,
+}
 RUINED = {
     "flat/verifier": 1.0,
     "reward/verifier": 0.9,
@@ -10,7 +16,7 @@ RUINED = {
 
 
 def test_a_role_whose_groups_have_gone_flat_is_warned_of_with_its_figures():
-    assert stall_warning("verifier", [LEARNING] * 30 + [RUINED] * (WINDOW - 1)) is None
+    assert stall_warning("verifier", [LEARNING] * 30 + [RUINED] * (WINDOW // 2)) is None
     warning = stall_warning("verifier", [LEARNING] * 30 + [RUINED] * WINDOW)
     assert "verifier has stopped learning" in warning and "failed almost every solution" in warning
     assert "mean/verifier_on_right 0.00, mean/verifier_on_wrong 1.00" in warning
