@@ -9,6 +9,10 @@ class Changed(MarsjaxError):
     """A saved task cannot go on, since the system no longer asks what it asked then."""
 
 
+class NotLearning(MarsjaxError):
+    """Training gets no gradient that it can use, so its weights may be ruined."""
+
+
 class Stopped(Exception):
     """A signal asked the run to stop, and it has saved."""
 

@@ -7,7 +7,9 @@ import hashlib
 import json
 import os
 import shutil
+import signal
 import tempfile
+import threading
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -50,6 +52,21 @@ def _write_failure(error: Exception) -> str:
 
 
 @contextlib.contextmanager
+def unwinding_on_sigterm() -> Iterator[None]:
+    """Within the block, makes SIGTERM exit by an exception, so that drafts are removed."""
+
+    def leave(number: int, frame: Any) -> None:
+        signal.signal(number, signal.SIG_IGN)  # a repeat would cut the cleaning short
+        raise SystemExit(128 + number)
+
+    with contextlib.ExitStack() as stack:
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if is_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, leave))
+        yield
+
+
+@contextlib.contextmanager
 def replacing(path: epath.PathLike) -> Iterator[IO[bytes]]:
     """Yields a file that replaces `path` atomically, and only if the block succeeds."""
     target = epath.Path(path)
@@ -77,20 +94,28 @@ def write_text(path: epath.PathLike, text: str) -> None:
         file.write(text.encode(errors="surrogateescape"))
 
 
-def read_rows(path: epath.Path) -> list[dict[str, Any]]:
+def read_rows(
+    path: epath.Path, on_cut_line: Callable[[str], None] | None = None
+) -> list[dict[str, Any]]:
     """Returns the rows of a JSON Lines file that marsjax wrote.
 
-    A file that is absent has none. NaN and the infinities are read as None.
+    A file that is absent has none. NaN and the infinities are read as None. With `on_cut_line`,
+    a last line that is no row is left out, and reported to that function.
     """
     try:
-        lines = path.read_bytes().splitlines() if path.exists() else []
-        return [
-            dict(json.loads(line, parse_constant=lambda name: None))
-            for line in lines
-            if line.strip()
-        ]
-    except (OSError, ValueError, TypeError, RecursionError) as error:
+        lines = path.read_bytes().rstrip().splitlines() if path.exists() else []
+    except OSError as error:
         raise MarsjaxError(f"cannot read {path}: {first_line(error)}") from error
+    rows = []
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                rows.append(dict(json.loads(line, parse_constant=lambda name: None)))
+        except (ValueError, TypeError, RecursionError) as error:
+            if on_cut_line is None or number < len(lines):
+                raise MarsjaxError(f"cannot read {path}: line {number} is no JSON row") from error
+            on_cut_line(f"the last line of {path} is cut short, and is left out")
+    return rows
 
 
 def local_copy(

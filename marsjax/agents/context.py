@@ -136,9 +136,12 @@ class Context:
         """Names something that the task has read, for `marsjax ask` and the transcripts."""
         self._record(kind="source", title=str(title), source=str(source))
 
-    def count(self, name: str, amount: int = 1) -> None:
+    def count(self, name: str, amount: float = 1) -> None:
         """Adds to `count/<name>` in the next update's row of metrics."""
-        self._runtime.counts[f"count/{name}"] += amount
+        # NumPy's and JAX's numbers cannot be written as JSON.
+        number = float(amount)
+        counts: Any = self._runtime.counts  # a Counter is declared to hold integers only
+        counts[f"count/{name}"] += int(number) if number.is_integer() else number
 
     def average(self, name: str, value: float) -> None:
         """Adds a value to `mean/<name>` in the next update's row of metrics."""

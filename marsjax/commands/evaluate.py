@@ -45,6 +45,8 @@ def main(arguments: Sequence[str]) -> None:
         if engine is None:
             return
         settings = rollout_config(config, engine)
+        if engine.source.is_latest:  # only loading shows which step that is, and so the folder
+            engine.load_weights()
         with contextlib.closing(_open_folder(flags, config, engine.source)) as folder:
             evaluation = Evaluation(
                 config.system,

@@ -9,6 +9,7 @@ from marsjax.errors import require
 from marsjax.flags.command_line import Flags
 from marsjax.options import Options, Step, option
 from marsjax.store.checkpoint_folder import quieten_orbax
+from marsjax.store.damage import Damaged
 from marsjax.store.export import Exporter
 from marsjax.store.run_folder import folder_path
 from marsjax.store.saved_run import SavedRun
@@ -43,8 +44,14 @@ def main(arguments: Sequence[str]) -> None:
     run, output = SavedRun(config.run_dir), folder_path(config.output)
     taken = output.exists() and (not output.is_dir() or any(output.iterdir()))
     require(not taken, f"{output} already exists; choose another --output")
-    step, checkpoint = run.checkpoint(run.step_number(config.step))
-    model = run.source_model(checkpoint, config.model)
-    exporter = Exporter(run.checkpoints, step, checkpoint, model)
-    exporter.write(output, config.dtype, config.shard_gib * 2**30)
-    print(f"step {step} is in {output}")
+    while True:  # until a step is written, or `checkpoint` finds none left
+        step, checkpoint = run.checkpoint(run.step_number(config.step))
+        model = run.source_model(checkpoint, config.model)
+        exporter = Exporter(run.arrays(step), checkpoint, model)
+        try:
+            exporter.write(output, config.dtype, config.shard_gib * 2**30)
+        except Damaged as error:
+            run.pass_over(step, str(error), was_named=config.step is not None)
+        else:
+            print(f"step {step} is in {output}")
+            return

@@ -40,7 +40,7 @@ def main(arguments: Sequence[str]) -> None:
         source = str(storage.local_copy(epath.Path(source), storage.cache_root(config.cache_dir)))
     if storage.is_remote(output):
         require(not epath.Path(output).exists(), f"{output} already exists; choose another")
-        with tempfile.TemporaryDirectory() as folder:
+        with storage.unwinding_on_sigterm(), tempfile.TemporaryDirectory() as folder:
             index = build_index(Corpus(source), Path(folder))
             storage.upload(Path(folder), epath.Path(output), last=INDEX_MANIFEST)
     else:

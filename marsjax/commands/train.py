@@ -38,7 +38,12 @@ from marsjax.training.checkpoint_manager import CheckpointManager
 from marsjax.training.data_checks import data_warnings
 from marsjax.training.monitor import Monitor
 from marsjax.training.profiling import Profiler
-from marsjax.training.resume import restore_latest, restore_warmed_reference, resume_rollouts
+from marsjax.training.resume import (
+    recover_lost_snapshots,
+    restore_latest,
+    restore_warmed_reference,
+    resume_rollouts,
+)
 from marsjax.training.validation import Validation, ValidationSet
 from marsjax.training.warm_start import WarmStart
 
@@ -172,6 +177,7 @@ class TrainingRun:
     def _resume(self, checkpoints: CheckpointManager) -> tuple[int, Sampler, Pipeline]:
         """Returns the step to go on from, with a sampler and a pipeline as they were then."""
         config = self.config
+        recover_lost_snapshots(self.engine.checkpoints, config.checkpoints.keep_weights)
         if self.folder.identity.warm_start and config.objective.kl_weight:
             restore_warmed_reference(self.engine, self.folder)
         latest = restore_latest(self.engine, self.folder)
@@ -195,6 +201,8 @@ class TrainingRun:
                 restarted = resume_rollouts(pipeline, step, checkpoint, identity, may_restart)
                 if restarted:
                     checkpoints.hold(step, pipeline.snapshot())
+        # Now, since the earlier command's flags are about to be replaced.
+        self.engine.checkpoints.keep_for_good(int(self.folder.flags.get("keep_every", 0)))
         self._begin_logs(step)
         return step, sampler, pipeline
 

@@ -19,20 +19,33 @@ class InferenceEngine:
 
     def __init__(self, config: InferenceConfig, source: WeightsSource, hosts: Hosts) -> None:
         """Checks that the model fits, and loads no weights yet."""
-        self.source = source
         self.chat = Chat(source.model.tokenizer, source.model.end_tokens)
         self._hosts = hosts
+        self._is_loaded = False
         tune_compiler(jax.devices())
         setup = inference_setup(config, source.model, source.lora, jax.devices())
         hosts.broadcast(None)  # so that a fault on process 0 reaches the others before they check
         self.worker = InferenceWorker(checked_sampler(setup, config), source)
 
     @property
+    def source(self) -> WeightsSource:
+        """Where the weights come from. The latest step may give way to another as it is loaded."""
+        return self.worker.source
+
+    @property
     def slots(self) -> int:
         """How many replies all replicas together decode at once."""
         return self.worker.sampling.setup.shapes.slots
 
+    def load_weights(self) -> None:
+        """Loads the weights, unless they are loaded."""
+        if self._is_loaded:
+            return
+        while problem := self._hosts.run(self.worker, InferenceWorker.load_weights):
+            self._hosts.run(self.worker, InferenceWorker.use_step, self.source.stand_in(problem))
+        self._is_loaded = True
+
     def new_sampler(self) -> Sampler:
-        """Loads the weights, and returns a sampler that has the cache to itself."""
-        self._hosts.run(self.worker, InferenceWorker.load_weights)
+        """Loads the weights, and returns a sampler. Only one at a time may use the cache."""
+        self.load_weights()
         return Sampler(SamplerProxy(self.worker, self._hosts), self.chat.decode)

@@ -6,11 +6,15 @@ from typing import Any
 
 import jax
 
-from marsjax.engine.hosts import Hosts
+from marsjax.engine.hosts import Hosts, any_host
+from marsjax.errors import require
 from marsjax.models.lora import LoraConfig, trainable
 from marsjax.models.source import Model, open_model
 from marsjax.options import Step
-from marsjax.store.checkpoint import Checkpoint, Checksums
+from marsjax.store.arrays import StoredArrays
+from marsjax.store.checkpoint import Checkpoint, Checksums, weight_path
+from marsjax.store.checksums import device_sum
+from marsjax.store.damage import Damaged
 from marsjax.store.saved_run import SavedRun
 
 
@@ -24,6 +28,8 @@ class WeightsSource:
     step: int | None = None
     checkpoint: Checkpoint | None = None
     """None for step 0 of a run with no warm start, which is the model that it began from."""
+    is_latest: bool = False
+    """Whether the user named no step, so that another may stand in for this one."""
 
     @classmethod
     def of_model(cls, name: str) -> "WeightsSource":
@@ -48,7 +54,24 @@ class WeightsSource:
             _, checkpoint = run.checkpoint(number)
         model = run.source_model(checkpoint, moved_to)
         description = f"step {number} of {run_dir}"
-        return cls(description, model, run, number, None if is_untrained else checkpoint)
+        weights = None if is_untrained else checkpoint
+        return cls(description, model, run, number, weights, is_latest=step is None)
+
+    def stand_in(self, problem: str) -> int:
+        """On process 0: returns the step to use since this one's weights cannot be read."""
+        assert self.run and self.step is not None
+        self.run.pass_over(self.step, problem, was_named=not self.is_latest)
+        step, checkpoint = self.run.checkpoint(None)
+        is_same_model = checkpoint.identity.model == self.model.digest
+        require(is_same_model and checkpoint.lora == self.lora, f"{problem}; try --step={step}")
+        return step
+
+    def at_step(self, step: int) -> "WeightsSource":
+        """Returns the same run's weights at another step."""
+        assert self.run
+        _, checkpoint = self.run.checkpoint(step)
+        description = f"step {step} of {self.run.path}"
+        return dataclasses.replace(self, description=description, step=step, checkpoint=checkpoint)
 
     @property
     def lora(self) -> LoraConfig:
@@ -61,12 +84,26 @@ class WeightsSource:
         return self.checkpoint.checksums if self.checkpoint else {}
 
     def load(self, like: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
-        """Returns the weights, in the shardings and dtypes of `like`."""
+        """Returns the weights, in the shardings and dtypes of `like`.
+
+        All hosts call it together, and all raise `Damaged` if any of them finds damage.
+        """
         weights = {}
         if self.run and self.checkpoint and self.step is not None:
-            checkpoints = self.run.checkpoints
+            arrays = self.run.arrays(self.step)
             for name in trainable(like):
-                weights[name] = checkpoints.read_weight(self.step, name, self.checksums, like[name])
+                weights[name] = self._read(arrays, weight_path(name), like[name])
         if len(weights) < len(like):
             weights |= self.model.files.load(like)
         return weights
+
+    def _read(self, arrays: StoredArrays, path: str, like: jax.ShapeDtypeStruct) -> jax.Array:
+        problem = None
+        try:
+            array = arrays.read(path, like)
+        except Damaged as error:
+            problem = str(error)
+        if any_host(problem is not None):
+            raise Damaged(problem or f"{arrays.folder} is damaged (another host cannot read it)")
+        arrays.require_checksum(path, self.checksums, device_sum(array))
+        return array.astype(like.dtype)

@@ -53,13 +53,21 @@ class InferenceWorker(SamplingWorker):
 
     def __init__(self, setup: sampler_programs.Setup, source: WeightsSource) -> None:
         super().__init__(setup)
-        self._source = source
+        self.source = source
 
-    def load_weights(self) -> None:
-        """Gives the sampler the source's weights, and an empty cache."""
-        weights = self._source.load(self.sampling.setup.stacked_weights)
+    def load_weights(self) -> str | None:
+        """Gives the sampler the source's weights, or returns what is damaged in them."""
+        try:
+            weights = self.source.load(self.sampling.setup.stacked_weights)
+        except Damaged as error:
+            return str(error)
         split_in_place(weights)
         self.sampling.load(weights)
+        return None
+
+    def use_step(self, step: int) -> None:
+        """Makes another step of the same run the source."""
+        self.source = self.source.at_step(step)
 
 
 class TrainingWorker(SamplingWorker):

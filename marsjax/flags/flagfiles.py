@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from marsjax.errors import MarsjaxError, require
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_STORED_FLAGS = re.compile(r"(?P<run>.+?)/(superseded/([0-9]+/)?)?flags(_until_step_[0-9]+)?\.txt")
 
 
 def expand(arguments: Sequence[str], within: tuple[Path, ...] = ()) -> Iterator[str]:
@@ -24,7 +26,8 @@ def expand(arguments: Sequence[str], within: tuple[Path, ...] = ()) -> Iterator[
         path = _find(name if has_value else next(remaining, ""), within)
         require(path.resolve() not in within, f"--flagfile={path} includes itself")
         require(len(within) < MAX_DEPTH, f"--flagfile={path} is included over {MAX_DEPTH} deep")
-        yield from expand(list(_lines(path)), (*within, path.resolve()))
+        file_arguments = [_for_own_run(line, path) for line in _lines(path)]
+        yield from expand(file_arguments, (*within, path.resolve()))
 
 
 def text_of(flags: Mapping[str, str]) -> str:
@@ -48,6 +51,21 @@ def argument_of(line: str) -> str:
         if isinstance(text := json.loads(value), str):
             return f"{name[:-1]}={text}"
     raise MarsjaxError(f"{name}= in a flag file needs a JSON string, not {value!r:.60}")
+
+
+def _for_own_run(argument: str, file: Path) -> str:
+    """Returns an argument, with a `--run_dir` that a run stored set to where that run is now.
+
+    The flags of a copied run would otherwise train the original, and prune its checkpoints.
+    """
+    name, _, stored = argument.partition("=")
+    if name != "--run_dir":
+        return argument
+    found = _STORED_FLAGS.fullmatch(file.resolve().as_posix())
+    if not found or not Path(found["run"], "run.json").exists():
+        return argument
+    is_in_place = Path(os.path.expanduser(stored)).resolve() == Path(found["run"])
+    return argument if is_in_place else f"--run_dir={found['run']}"
 
 
 def _find(name: str, within: tuple[Path, ...]) -> Path:

@@ -64,7 +64,7 @@ def find_object(name: str) -> Any:
     require(source and attribute, f"{name}: expected module:name or file.py:name")
     try:
         return functools.reduce(getattr, attribute.split("."), _module(source))
-    except Exception as error:  # the user's module may raise anything
+    except (Exception, SystemExit) as error:  # the user's module may raise anything
         raise MarsjaxError(
             f"cannot load {name}: {type(error).__name__}: {first_line(error)}"
         ) from error

@@ -10,7 +10,7 @@ from typing import Any
 
 from etils import epath
 
-from marsjax import storage
+from marsjax import console, storage
 from marsjax.errors import require
 from marsjax.options import Options, Trait, flag
 from marsjax.report.rollouts import Rollouts
@@ -73,7 +73,7 @@ class Page:
 
 def log_rows(path: epath.Path) -> list[dict[str, Any]]:
     """Returns the rows of a log. Raises `MarsjaxError` unless each has a step."""
-    rows = storage.read_rows(path)
+    rows = storage.read_rows(path, console.warn)
     require(all(type(row.get("step")) is int for row in rows), f"{path} has a row with no step")
     return rows
 

@@ -3,15 +3,18 @@
 import json
 import queue
 import threading
+import time
 from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 
+from marsjax import console
 from marsjax.agents.runtime import Call, CallResult
 from marsjax.errors import MarsjaxError, Outage, first_line
 
 _THREADS = 64
+_SLOW_SECONDS = 60
 
 
 class CallPool:
@@ -24,6 +27,8 @@ class CallPool:
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[Call, Future[CallResult]] | None] = queue.SimpleQueue()
         self._threads = 0
+        self._running: dict[Future[CallResult], tuple[str, float]] = {}  # each one's name and start
+        self._warned: set[str] = set()
 
     def submit(self, call: Call) -> Future[CallResult]:
         """Queues a call, and returns the future of its result."""
@@ -34,6 +39,16 @@ class CallPool:
             threading.Thread(target=self._work, name="marsjax-call", daemon=True).start()
         return future
 
+    def warn_of_slow_calls(self) -> None:
+        """Warns once of each function that has a call running for long."""
+        for name, started in self._running.copy().values():
+            if time.monotonic() - started > _SLOW_SECONDS and name not in self._warned:
+                self._warned.add(name)
+                console.warn(
+                    f"a call of {name} has not returned for {_SLOW_SECONDS} seconds, and its task "
+                    "waits for it; a tool or grader must keep its own deadline"
+                )
+
     def close(self) -> None:
         """Tells the threads to end once the queue is empty, and does not wait for them."""
         for _ in range(self._threads):
@@ -43,10 +58,12 @@ class CallPool:
     def _work(self) -> None:
         for call, future in iter(self._jobs.get, None):
             if future.set_running_or_notify_cancel():
+                self._running[future] = call.name, time.monotonic()
                 try:
                     future.set_result(_run_call(call))
                 except BaseException as error:
                     future.set_exception(error)
+                del self._running[future]
 
 
 def _run_call(call: Call) -> CallResult:
@@ -54,6 +71,8 @@ def _run_call(call: Call) -> CallResult:
         value = call.function(*call.args, **call.kwargs)
     except (Outage, ConnectionError, TimeoutError) as error:
         return {"outage": f"{call.name}: {first_line(error)}"}
+    except SystemExit as error:
+        raise MarsjaxError(f"{call.name} called sys.exit({error.code!r})") from error
     try:
         return {"value": json.dumps(value, default=_numpy_to_json)}
     except (TypeError, ValueError) as error:

@@ -100,6 +100,7 @@ class Driver:
         It waits only if there is nothing else to do or, in deterministic mode, for every call.
         `start_new` says whether the sampler will be allowed to start new replies.
         """
+        self._threads.warn_of_slow_calls()
         sampler = self._sampler
         can_decode = not sampler.idle and (start_new or bool(sampler.begun()))
         if not self._deterministic and (can_decode or self._replies):
@@ -172,11 +173,14 @@ class Driver:
         self._output.events += [(episode.task_id, event) for event in episode.events]
         episode.clear_output()
         if episode.main.done():
+            unseen_error = episode.unseen_error()
             self._drop(episode)
             try:
                 self._output.results[episode.task_id] = episode.main.result()
             except* (Outage, PromptTooLong) as errors:  # a TaskGroup wraps them
                 self._output.results[episode.task_id] = errors.exceptions[0]
+            if unseen_error:
+                raise unseen_error
             return
         for request_id, request in episode.open_requests.items():
             if request_id >= first_new_request:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from marsjax.agents.groups import Group
 from marsjax.agents.runtime import Call, Event
 from marsjax.agents.turns import Turn, oldest_version, request_key, trained_turns
-from marsjax.errors import Changed, require
+from marsjax.errors import Changed, MarsjaxError, Outage, PromptTooLong, first_line, require
 from marsjax.records import Request, RequestKey
 from marsjax.rollout.event_loop import OUTSIDE_WAIT, EventLoop
 from marsjax.rollout.snapshot import JournalEntry, Result
@@ -99,6 +99,22 @@ class Episode:
     def close(self) -> None:
         """Cancels the coroutines that are still running."""
         self._loop.close()
+
+    def unseen_error(self) -> MarsjaxError | None:
+        """Returns an error that names a failed child coroutine which nothing awaited, if any.
+
+        Ask before `close`, which makes asyncio forget that.
+        """
+        for task, error in self._loop.unseen_errors():
+            # Outages and long prompts have been counted, in a TaskGroup's wrapping or not.
+            _, others = BaseExceptionGroup("", [error]).split((Outage, PromptTooLong))
+            if others and task is not self.main:
+                name = getattr(task.get_coro(), "__qualname__", "a child task")
+                return MarsjaxError(
+                    f"task {self.task_id} never awaited {name}, which raised "
+                    f"{type(error).__name__}: {first_line(error)}"
+                )
+        return None
 
     def _run(self) -> None:
         self._loop.run_until_blocked()

@@ -4,7 +4,7 @@ import asyncio
 import collections
 import contextvars
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from marsjax.errors import MarsjaxError
@@ -39,6 +39,8 @@ class EventLoop:
                 handle, run = self._ready.popleft()
                 if not handle.cancelled():
                     run()
+        except SystemExit as error:  # a task passes it on, and it would end the run as a success
+            raise MarsjaxError(f"the system called sys.exit({error.code!r})") from error
         finally:
             asyncio.events._set_running_loop(outer)
 
@@ -47,6 +49,13 @@ class EventLoop:
         for task in self._tasks:
             task.cancel()
         self.run_until_blocked()
+
+    def unseen_errors(self) -> Iterator[tuple[asyncio.Task[Any], BaseException]]:
+        """Yields each task that failed and that nothing has awaited, with its error."""
+        for task in self._tasks:
+            # asyncio has no public way to ask this, and only logs it when the task is collected.
+            if task._log_traceback and (error := task.exception()):
+                yield task, error
 
     def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:
         context = contextvars.copy_context() if context is None else context

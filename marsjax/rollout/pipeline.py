@@ -8,7 +8,7 @@ from typing import Any
 
 from marsjax.agents.runtime import RolloutConfig, with_means
 from marsjax.agents.system import System
-from marsjax.errors import Changed, MarsjaxError
+from marsjax.errors import Changed, NotLearning
 from marsjax.records import Reply, RequestKey, Sample, Task
 from marsjax.rollout import staleness
 from marsjax.rollout.config import PipelineConfig
@@ -239,7 +239,7 @@ class Pipeline:
         self._zero_variance_streak += len(ended - self._productive_tasks)
         self._productive_tasks -= ended
         if self._zero_variance_streak >= self.config.patience:
-            raise MarsjaxError(self._no_signal_message())
+            raise NotLearning(self._no_signal_message())
 
     def _no_signal_message(self) -> str:
         means = role_metrics(self._queue)

@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-_WHAT_WAS_SCORED = "scoring", "tasks_digest"
-
 
 def best_step(rows: Sequence[Mapping[str, Any]]) -> int | None:
     """Returns the step with the highest accuracy in `eval.jsonl`, or None if no row has one.
@@ -18,9 +16,20 @@ def best_step(rows: Sequence[Mapping[str, Any]]) -> int | None:
     return max(scored)[1] if scored else None
 
 
+def best_steps(rows: Sequence[Mapping[str, Any]]) -> set[int]:
+    """Returns the best step on each set of tasks and settings that the run has been scored on."""
+    ends = {_what_was_scored(row): index + 1 for index, row in enumerate(rows)}
+    steps = {best_step(rows[:end]) for end in ends.values()}
+    return {step for step in steps if step is not None}
+
+
 def are_comparable(row: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
     """Returns whether two rows of `eval.jsonl` scored the same tasks in the same way."""
-    return all(row.get(name) == other.get(name) for name in _WHAT_WAS_SCORED)
+    return _what_was_scored(row) == _what_was_scored(other)
+
+
+def _what_was_scored(row: Mapping[str, Any]) -> tuple[Any, Any]:
+    return row.get("scoring"), row.get("tasks_digest")
 
 
 def _accuracy(row: Mapping[str, Any]) -> float | None:

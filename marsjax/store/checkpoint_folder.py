@@ -1,6 +1,7 @@
 """Writes, reads and prunes a run's checkpoints. `store/checkpoint.py` says what they hold.
 
 A step's zip is written after its arrays and all at once. A step is whole once it has one.
+Until then it is marked as unfinished, which tells a killed save from a zip that has been removed.
 """
 
 import concurrent.futures
@@ -14,9 +15,7 @@ from typing import Any
 
 import absl.logging
 import jax
-import numpy as np
 import orbax.checkpoint as ocp
-import tensorstore
 from etils import epath
 
 from marsjax import storage
@@ -31,14 +30,14 @@ from marsjax.store.checkpoint import (
     Checksums,
     state_from_tree,
     state_tree,
-    weight_path,
 )
-from marsjax.store.checksums import checksums_of, device_sum, host_sum
-from marsjax.store.damage import Damaged, reading
+from marsjax.store.checksums import checksums_of
+from marsjax.store.damage import reading
 from marsjax.store.run_folder import require_format
 
 _MINUS = "minus_"
 _STEP_NAME = re.compile(f"({_MINUS})?[0-9]+")
+_UNFINISHED, _KEEP = "unfinished", "keep"  # empty files in a step's folder
 _SNAPSHOTS_KEPT = 2
 _CHUNK_BYTES = 2**25
 _WRITE_SECONDS = 3600
@@ -101,6 +100,24 @@ class CheckpointFolder:
                 ids.append(CheckpointId(step, int(match[1])))
         return sorted(ids, reverse=True)
 
+    def whole_steps(self) -> list[int]:
+        """Returns the steps that have a checkpoint, the latest first."""
+        return [step for step in self.steps() if self.ids(step)]
+
+    def has_only_state(self, step: int) -> bool:
+        """Returns whether a step was saved whole, and has lost its zips since."""
+        folder = self.step_path(step)
+        if (folder / _UNFINISHED).exists() or any(folder.glob("host-*")):
+            return False
+        return self.state_path(step).exists()
+
+    def keep_for_good(self, every: int) -> None:
+        """Marks the saved steps that are multiples of `every`, so that no flag removes them."""
+        for step in self.steps():
+            marker = self.step_path(step) / _KEEP
+            if _is_multiple(step, every) and not marker.exists():
+                storage.write_text(marker, "")
+
     def state_path(self, step: int) -> epath.Path:
         """Returns the folder of a step's arrays."""
         return self.step_path(step) / "state"
@@ -113,6 +130,8 @@ class CheckpointFolder:
         self.wait()
         tree = state_tree(state)
         with self._writing_step(step):
+            if jax.process_index() == 0:
+                storage.write_text(self.step_path(step) / _UNFINISHED, "")
             items = ocp.args.StandardSave(tree, jax.tree.map(_chunking, tree))
             self._orbax.save(self.state_path(step), args=items, force=True)
         self._last_write = self._writer.submit(self._finish_state, step)
@@ -130,6 +149,12 @@ class CheckpointFolder:
         self._last_write = self._writer.submit(
             self._commit, earlier, checkpoint_id, checkpoint, keep
         )
+
+    def write(self, checkpoint_id: CheckpointId, checkpoint: Checkpoint) -> None:
+        """Writes the zip that makes a step whole, here and now."""
+        with storage.replacing(self._zip_path(checkpoint_id)) as file:
+            write_archive(file, checkpoint.to_tree())
+        (self.step_path(checkpoint_id.step) / _UNFINISHED).unlink(missing_ok=True)
 
     def raise_failed_write(self) -> None:
         """Raises the error of a background write that has failed, without waiting for any."""
@@ -169,30 +194,6 @@ class CheckpointFolder:
             items = ocp.args.StandardRestore(state_tree(like))
             return state_from_tree(ocp.StandardCheckpointHandler().restore(path, args=items))
 
-    def read_weight(
-        self, step: int, name: str, checksums: Checksums, like: jax.ShapeDtypeStruct
-    ) -> jax.Array:
-        """Returns one of a step's weights, in the sharding and dtype of `like`."""
-        stored = self._open_weight(step, name)
-        with reading(self.state_path(step)):
-            array = jax.make_array_from_callback(
-                like.shape, like.sharding, lambda index: stored[index].read().result()
-            )
-        self._require_checksum(step, name, checksums, device_sum(array))
-        return array.astype(like.dtype)
-
-    def read_weight_blocks(
-        self, step: int, name: str, checksums: Checksums, rows: int
-    ) -> Iterator[np.ndarray]:
-        """Yields one of a step's weights on the host, `rows` of its first axis at a time."""
-        stored, total = self._open_weight(step, name), 0
-        for start in range(0, stored.shape[0], rows):
-            with reading(self.state_path(step)):
-                block = stored[start : min(start + rows, stored.shape[0])].read().result()
-            total = host_sum(block, total)
-            yield block
-        self._require_checksum(step, name, checksums, total)
-
     def set_aside(self, checkpoint_id: CheckpointId) -> None:
         """Renames a damaged checkpoint, so that it is never resumed from once the run goes on."""
         path = self._zip_path(checkpoint_id)
@@ -212,19 +213,6 @@ class CheckpointFolder:
     def _zip_path(self, checkpoint_id: CheckpointId) -> epath.Path:
         return self.step_path(checkpoint_id.step) / f"host-{checkpoint_id.snapshot}.zip"
 
-    def _open_weight(self, step: int, name: str) -> Any:
-        path = self.state_path(step)
-        base = str(path) if storage.is_remote(path) else {"driver": "file", "path": f"{path}/"}
-        kvstore = {"driver": "ocdbt", "base": base, "path": weight_path(name).replace("/", ".")}
-        with reading(path):
-            return tensorstore.open({"driver": "zarr", "kvstore": kvstore}, read=True).result()
-
-    def _require_checksum(self, step: int, name: str, checksums: Checksums, found: int) -> None:
-        if found != checksums[weight_path(name)]["sum"]:
-            raise Damaged(
-                f"{self.state_path(step)} is damaged ({weight_path(name)} is not as it was saved)"
-            )
-
     def _finish_state(self, step: int) -> None:
         with self._writing_step(step):
             self._orbax.wait_until_finished()
@@ -239,9 +227,8 @@ class CheckpointFolder:
         """Writes the zip that makes a checkpoint whole, unless the write before it failed."""
         if earlier_write:
             earlier_write.result()
-        path = self._zip_path(checkpoint_id)
-        with self._writing_step(checkpoint_id.step), storage.replacing(path) as file:
-            write_archive(file, checkpoint.to_tree())
+        with self._writing_step(checkpoint_id.step):
+            self.write(checkpoint_id, checkpoint)
         with storage.writing(self.path):
             self._prune(checkpoint_id.step, keep)
 
@@ -251,9 +238,11 @@ class CheckpointFolder:
         ids_by_step = {step: self.ids(step) for step in self.steps() if step <= latest}
         whole = [step for step, ids in ids_by_step.items() if ids]
         kept = whole[: config.keep_checkpoints]
-        kept += [step for step in whole if step in keep]
-        if config.keep_every:
-            kept += [step for step in whole if step >= 0 and step % config.keep_every == 0]
+        for step, ids in ids_by_step.items():
+            is_marked = (self.step_path(step) / _KEEP).exists()
+            is_wanted = is_marked or step in keep or _is_multiple(step, config.keep_every)
+            if is_wanted and (ids or self.has_only_state(step)):
+                kept.append(step)
         for step, ids in ids_by_step.items():
             # The zips go first, so that a half-removed step never passes for whole.
             for checkpoint_id in ids[_SNAPSHOTS_KEPT:] if step in kept else ids:
@@ -286,6 +275,10 @@ def quieten_orbax() -> None:
             report(event)
 
     sys.unraisablehook = report_others
+
+
+def _is_multiple(step: int, every: int) -> bool:
+    return every > 0 and step >= 0 and step % every == 0
 
 
 def _chunking(array: jax.Array) -> ocp.SaveArgs:

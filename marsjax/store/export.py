@@ -1,6 +1,7 @@
 """A checkpoint's weights as a Hugging Face folder, with any adapters merged in."""
 
 import math
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,24 +17,22 @@ from marsjax.models.lora import merged
 from marsjax.models.names import hub_names
 from marsjax.models.source import Model
 from marsjax.models.writing import Tensor, copy_settings, hub_tensors, write_shards
+from marsjax.store.arrays import StoredArrays
 from marsjax.store.checkpoint import Checkpoint, weight_path
-from marsjax.store.checkpoint_folder import CheckpointFolder
 
 
 class Exporter:
     """Streams one checkpoint's weights through the host, a few layers at a time."""
 
-    def __init__(
-        self, checkpoints: CheckpointFolder, step: int, checkpoint: Checkpoint, model: Model
-    ) -> None:
+    def __init__(self, arrays: StoredArrays, checkpoint: Checkpoint, model: Model) -> None:
         """`model` is the one that the run began from."""
-        self._checkpoints = checkpoints
-        self._step = step
+        self._arrays = arrays
         self._checksums = checkpoint.checksums
         self._model = model
         self._shapes = weight_shapes(model.config)
         self._lora_scale = checkpoint.lora.adapt(model.config).lora_scale
 
+    @storage.unwinding_on_sigterm()
     def write(self, output: epath.Path, dtype: str, shard_bytes: float) -> None:
         """Writes the folder, which is either whole or not a model at all."""
         remote = storage.is_remote(output)
@@ -47,6 +46,8 @@ class Exporter:
                 draft.mkdir()
                 write_shards(draft, self._tensors(dtype, shard_bytes), shard_bytes)
                 copy_settings(self._model.folder, self._model.small_files(), draft, dtype)
+                for file in draft.iterdir():  # only their owner could read safetensors' files
+                    shutil.copymode(draft / "config.json", file)
                 if remote:
                     storage.upload(draft, output, last="config.json")
                 else:
@@ -65,7 +66,7 @@ class Exporter:
     def _blocks(self, name: str, rows: int) -> Iterator[np.ndarray]:
         """Yields a weight in blocks: the checkpoint's, or else the model's with any adapter."""
         if weight_path(name) in self._checksums:
-            yield from self._checkpoints.read_weight_blocks(self._step, name, self._checksums, rows)
+            yield from self._arrays.read_blocks(weight_path(name), self._checksums, rows)
         elif name.endswith(".weight"):
             matrix = name.removesuffix("weight")
             base = self._model_blocks(name, rows)

@@ -54,6 +54,11 @@ def existing_run(run_dir: str) -> epath.Path:
     return path
 
 
+def stored_identity(folder: epath.Path) -> RunIdentity:
+    """Returns the identity under which the run in a folder last trained."""
+    return RunIdentity.from_json(read_rows(folder / _MANIFEST)[0]["identity"])
+
+
 def stored_flags(folder: epath.Path) -> dict[str, str]:
     """Returns the text of each flag in a run folder's `flags.txt`, by name."""
     try:
@@ -78,7 +83,7 @@ class RunFolder:
         self._may_change = may_change
         self.lock = RunLock(self.path)
         try:
-            self._logs = {name: read_rows(self.path / name) for name in _LOGS}
+            self._logs = {name: read_rows(self.path / name, console.warn) for name in _LOGS}
             self._check()
         except BaseException:
             self.close()
@@ -88,11 +93,16 @@ class RunFolder:
         """Releases the lock."""
         self.lock.close()
 
-    def require_same_run(self, stored_identity: Mapping[str, Any]) -> None:
+    @property
+    def flags(self) -> dict[str, str]:
+        """The flags that the folder holds. Until `begin` they are the earlier command's."""
+        return stored_flags(self.path) if (self.path / _FLAGS).exists() else {}
+
+    def require_same_run(self, stored: Mapping[str, Any]) -> None:
         """Raises an error that names the flags in which a stored identity differs from ours."""
         ours = self.identity.to_json()
-        names = dict.fromkeys([*stored_identity, "warm_start"])  # which is left out if empty
-        changed = [f"--{name}" for name in names if ours.get(name) != stored_identity.get(name)]
+        names = dict.fromkeys([*stored, "warm_start"])  # which is left out if empty
+        changed = [f"--{name}" for name in names if ours.get(name) != stored.get(name)]
         require(
             self._may_change or not changed,
             f"{self.path} holds a run with a different {' and '.join(changed)}; choose another "

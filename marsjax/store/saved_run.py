@@ -7,10 +7,12 @@ from marsjax.errors import MarsjaxError, require
 from marsjax.models.source import Model, open_model
 from marsjax.options import Step
 from marsjax.storage import read_rows
+from marsjax.store.arrays import StoredArrays
 from marsjax.store.best import best_step
 from marsjax.store.checkpoint import Checkpoint
 from marsjax.store.checkpoint_folder import CheckpointConfig, CheckpointFolder
 from marsjax.store.damage import Damaged
+from marsjax.store.recovery import recovered_checkpoint
 from marsjax.store.run_folder import EVAL_LOG, existing_run, stored_flags
 
 
@@ -21,6 +23,7 @@ class SavedRun:
         self.path = existing_run(run_dir)
         self.flags = stored_flags(self.path)
         """The text of each of the run's flags, by name."""
+        self._passed_over: set[int] = set()
 
     @functools.cached_property
     def checkpoints(self) -> CheckpointFolder:
@@ -31,22 +34,46 @@ class SavedRun:
         """Returns the number of the step that `--step` names."""
         if step != "best":
             return step
-        best = best_step(read_rows(self.path / EVAL_LOG))
+        best = best_step(read_rows(self.path / EVAL_LOG, console.warn))
         require(best is not None, f"--step=best: {self.path} has no evaluation with an accuracy")
         return best
 
     def checkpoint(self, step: int | None) -> tuple[int, Checkpoint]:
         """Returns the latest readable checkpoint, of `step` if one is given, and its step."""
-        whole = [each for each in self.checkpoints.steps() if self.checkpoints.ids(each)]
-        require(whole, f"{self.path} has no checkpoint yet")
-        require(step is None or step in whole, f"--step={step}: {self.path} has {sorted(whole)}")
-        for candidate in whole if step is None else [step]:
-            for checkpoint_id in self.checkpoints.ids(candidate):
+        checkpoints = self.checkpoints
+        whole = checkpoints.whole_steps()
+        only_state = [each for each in checkpoints.steps() if checkpoints.has_only_state(each)]
+        saved = whole + only_state
+        require(saved, f"{self.path} has no checkpoint yet")
+        require(step is None or step in saved, f"--step={step}: {self.path} has {sorted(saved)}")
+        candidates = [each for each in saved if each not in self._passed_over]
+        for candidate in candidates if step is None else [step]:
+            for checkpoint_id in checkpoints.ids(candidate):
                 try:
-                    return candidate, self.checkpoints.read(checkpoint_id)
+                    return candidate, checkpoints.read(checkpoint_id)
+                except Damaged as error:
+                    console.warn(str(error))
+            if candidate in only_state:
+                try:
+                    return candidate, recovered_checkpoint(checkpoints, candidate)
                 except Damaged as error:
                     console.warn(str(error))
         raise MarsjaxError(f"{self.path} has no checkpoint that can be used")
+
+    def arrays(self, step: int) -> StoredArrays:
+        """Returns the arrays of a step."""
+        return StoredArrays(self.checkpoints.state_path(step))
+
+    def pass_over(self, step: int, problem: str, was_named: bool) -> None:
+        """Warns that a step's arrays cannot be read, and leaves it out of later choices.
+
+        A step that the user named has no stand-in, so its problem is an error.
+        """
+        if not self.checkpoints.ids(step) and not self.checkpoints.has_only_state(step):
+            problem = f"{self.checkpoints.step_path(step)} was pruned while it was being read"
+        require(not was_named, problem)
+        console.warn(f"{problem}; trying another checkpoint")
+        self._passed_over.add(step)
 
     def source_model(self, checkpoint: Checkpoint, moved_to: str = "") -> Model:
         """Returns the model that the run began from, after checking that it has not changed."""

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from marsjax import console
 from marsjax.engine.hosts import Hosts
 from marsjax.engine.training import TrainingEngine
-from marsjax.errors import MarsjaxError, Stopped
+from marsjax.errors import MarsjaxError, NotLearning, Stopped
 from marsjax.rollout.pipeline import Pipeline
 from marsjax.rollout.snapshot import RolloutSnapshot
-from marsjax.store.best import best_step
+from marsjax.store.best import best_steps
 from marsjax.store.checkpoint import Checkpoint, CheckpointId, Checksums
 from marsjax.store.checkpoint_folder import CheckpointConfig
-from marsjax.store.run_folder import EVAL_LOG, RunFolder
+from marsjax.store.run_folder import EVAL_LOG, METRICS_LOG, RunFolder
+from marsjax.training.health import is_healthy, last_healthy_step
 
 
 class CheckpointManager:
@@ -119,13 +120,34 @@ class CheckpointManager:
                     self.wait()
             except MarsjaxError as error:  # the first error is the one to report
                 console.warn(f"no last checkpoint: {error}")
+            if isinstance(failure, NotLearning) and (advice := self._way_back()):
+                raise NotLearning(f"{failure}. {advice}") from failure
             raise
 
-    def _steps_to_keep(self) -> list[int]:
-        """Returns the step that scored best, and step 0 if only a checkpoint holds its weights."""
-        best = best_step(self._folder.rows(EVAL_LOG))
-        steps = [best] if best else []
-        return [*steps, 0] if self._folder.identity.warm_start else steps
+    def _steps_to_keep(self) -> set[int]:
+        """Returns the steps that scored best, the last healthy one, and a warm start's step 0."""
+        steps = best_steps(self._folder.rows(EVAL_LOG)) - {0}
+        if self._folder.identity.warm_start:  # or else step 0 is the model itself
+            steps.add(0)
+        rows = self._folder.rows(METRICS_LOG)
+        if not all(map(is_healthy, rows)):
+            healthy = last_healthy_step(rows, self._engine.checkpoints.whole_steps())
+            if healthy is not None:
+                steps.add(healthy)
+        return steps
+
+    def _way_back(self) -> str:
+        """Returns how to go on from the last healthy checkpoint, if later ones are saved."""
+        checkpoints = self._engine.checkpoints
+        saved = checkpoints.whole_steps()
+        healthy = last_healthy_step(self._folder.rows(METRICS_LOG), saved)
+        if healthy is None or healthy == saved[0]:
+            return ""
+        later = ", ".join(str(step) for step in sorted(saved) if step > healthy)
+        return (
+            f"Step {healthy} is the last checkpoint that is known to be healthy: to go back to it, "
+            f"remove {later} from {checkpoints.path}, and train with --run_dir={self._folder.path}"
+        )
 
     @property
     def _weights_have_changed(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from tqdm import tqdm
 
 from marsjax import console
-from marsjax.errors import require
+from marsjax.errors import NotLearning
 from marsjax.report.reporter import Reporter
 from marsjax.rollout.pipeline import RolloutBatch
 from marsjax.store.run_folder import METRICS_LOG, RunFolder
@@ -90,11 +90,11 @@ class Monitor:
 
     def require_finite_gradients(self) -> None:
         """Stops the run if `--max_nonfinite_updates` in a row had a non-finite gradient."""
-        require(
-            self._nonfinite_streak < self._max_nonfinite_updates,
-            f"{self._nonfinite_streak} updates in a row had a non-finite gradient and were not "
-            "applied; try a lower --learning_rate or --dtype=float32",
-        )
+        if self._nonfinite_streak >= self._max_nonfinite_updates:
+            raise NotLearning(
+                f"{self._nonfinite_streak} updates in a row had a non-finite gradient and were not "
+                "applied; try a lower --learning_rate or --dtype=float32"
+            )
 
     def refresh_report(self) -> None:
         """Asks for the report to be brought up to date, without waiting for it."""

@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping
 
-from marsjax import console
+from marsjax import console, storage
 from marsjax.engine.training import TrainingEngine
 from marsjax.errors import Changed, MarsjaxError, require
 from marsjax.rollout.pipeline import Pipeline
 from marsjax.rollout.snapshot import RolloutSnapshot
 from marsjax.store.checkpoint import Checkpoint, CheckpointId, Checksums
+from marsjax.store.checkpoint_folder import CheckpointFolder
 from marsjax.store.damage import Damaged
 from marsjax.store.identity import RunIdentity
+from marsjax.store.recovery import recovered_checkpoint
 from marsjax.store.run_folder import KEEP_WEIGHTS, RunFolder
 
 
@@ -36,16 +38,37 @@ def restore_latest(
             return checkpoint_id, checkpoint
     require(
         not damaged,
-        f"every checkpoint in {checkpoints.path} is damaged; to start again, remove that folder "
-        "or choose another --run_dir",
+        f"every checkpoint in {checkpoints.path} is damaged; if only its host-*.zip files are, "
+        "remove them and pass --keep_weights; to start again, choose another --run_dir",
     )
     return None
+
+
+def recover_lost_snapshots(checkpoints: CheckpointFolder, may_restart: bool) -> None:
+    """Makes the steps whole again if all have lost their zips. That needs `may_restart`."""
+    steps = [step for step in checkpoints.steps() if checkpoints.has_only_state(step)]
+    if not steps or checkpoints.whole_steps():
+        return
+    require(
+        may_restart,
+        f"{checkpoints.path} has the weights of step {steps[0]}, but no host-*.zip; put those "
+        "files back, or pass --keep_weights to go on without the tasks that were open",
+    )
+    for step in steps:
+        try:
+            checkpoint = recovered_checkpoint(checkpoints, step)
+        except Damaged as error:
+            console.warn(str(error))
+            continue
+        with storage.writing(checkpoints.step_path(step)):
+            checkpoints.write(CheckpointId(step, 0), checkpoint)
+    require(checkpoints.whole_steps(), f"every checkpoint in {checkpoints.path} is damaged")
 
 
 def restore_warmed_reference(engine: TrainingEngine, folder: RunFolder) -> None:
     """Makes step 0 the KL term's reference, if the warm start has got that far."""
     checkpoints = engine.checkpoints
-    if not any(step >= 0 and checkpoints.ids(step) for step in checkpoints.steps()):
+    if not any(step >= 0 for step in checkpoints.whole_steps()):
         return
     problem = "it is not there"
     for checkpoint_id in checkpoints.ids(0):

@@ -141,8 +141,8 @@ def test_a_refusal_names_its_cause(evaluate, flag, cause, tmp_path, capsys):
 
 
 def test_the_checkpoints_own_weights_play_and_damaged_ones_do_not(unbroken, tmp_path):
-    def sampling_weights(run_dir):
-        config = LoadConfig(**inference_flags([f"--run_dir={run_dir}"], LoadConfig).build())
+    def sampling_weights(run_dir, *flags):
+        config = LoadConfig(**inference_flags([f"--run_dir={run_dir}", *flags], LoadConfig).build())
         with open_engine(config) as engine:
             engine.new_sampler()
         return engine.worker.sampling._weights
@@ -152,7 +152,7 @@ def test_the_checkpoints_own_weights_play_and_damaged_ones_do_not(unbroken, tmp_
     for path in run_dir.glob("checkpoints/4/state/*/d/*"):
         path.write_bytes(bytes(path.stat().st_size))
     with pytest.raises(marsjax.MarsjaxError, match="is damaged"):
-        sampling_weights(run_dir)
+        sampling_weights(run_dir, "--step=4")
 
 
 def test_ask_shows_each_turn_and_load_gives_the_same_answer(unbroken, capsys):

@@ -93,7 +93,7 @@ def _zero_the_arrays(run_dir):
         (lambda run: None, ["--step=3"], "has [2, 4]"),
         (lambda run: write_tiny_model(run, rope_theta=5.0), ["--model={}"], "is not the model"),
         (lambda run: None, ["--output={}"], "already exists"),
-        (_zero_the_arrays, [], "is damaged"),
+        (_zero_the_arrays, ["--step=4"], "is damaged"),
     ],
 )
 def test_a_refusal_names_its_cause_and_writes_nothing(

@@ -221,7 +221,7 @@ def test_a_page_that_is_kept_current_equals_one_written_afresh(tmp_path):
     [
         ("run.json", '{"format_version": 99}', "upgrade it"),
         ("metrics.jsonl", '{"loss": 1}', "a row with no step"),
-        ("eval.jsonl", "[1, 2", "cannot read"),
+        ("eval.jsonl", "[1, 2\n{}", "line 1 is no JSON row"),
         ("rollouts/step_000001.jsonl", '{"task": 0, "role"', "step_000001.jsonl"),
     ],
 )

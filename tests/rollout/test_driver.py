@@ -1,4 +1,6 @@
 import asyncio
+import json
+import sys
 import threading
 import time
 
@@ -6,6 +8,7 @@ import numpy as np
 import pytest
 
 from marsjax import Group, MarsjaxError, Outage, PromptTooLong, Role
+from marsjax.rollout import calls
 from marsjax.rollout.driver import Driver
 from marsjax.rollout.scripted import ScriptedSampler, Truncated, run_task
 from tests.support.scripted import TASK, user
@@ -60,6 +63,54 @@ def test_awaiting_anything_else_points_to_ctx_call(outside):
 
     with pytest.raises(MarsjaxError, match=r"ctx\.call"):
         run_task(main, echo())
+
+
+def test_a_system_that_exits_is_an_error():
+    async def main(ctx):
+        await ctx.generate(ROLE, [user("hello")])
+        sys.exit(0)
+
+    with pytest.raises(MarsjaxError, match=r"the system called sys\.exit\(0\)"):
+        run_task(main, echo())
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+def test_a_childs_error_is_never_lost(awaited):
+    async def child():
+        raise KeyError("lost")
+
+    async def main(ctx):
+        task = asyncio.create_task(child())
+        await ctx.generate(ROLE, [user("hello")])
+        return await asyncio.gather(task, return_exceptions=True) if awaited else None
+
+    if awaited:
+        assert isinstance(run_task(main, echo())[0][0], KeyError)
+    else:
+        with pytest.raises(MarsjaxError, match=r"never awaited .*child, which raised KeyError"):
+            run_task(main, echo())
+
+
+def test_counts_may_be_numpy_numbers():
+    async def main(ctx):
+        ctx.count("whole", np.int64(2))
+        ctx.count("whole", np.True_)
+        ctx.count("part", np.float32(0.5))
+
+    sampler = echo()
+    driver = Driver(sampler, sampler.rollout_config, deterministic=True)
+    driver.admit(0, main)
+    assert json.dumps(driver.take_output().counts) == '{"count/whole": 3, "count/part": 0.5}'
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_call_that_hangs_is_named_once(monkeypatch, capsys, deterministic):
+    def hanging_grader():
+        time.sleep(1.5)
+
+    monkeypatch.setattr(calls, "_SLOW_SECONDS", 0.1)
+    run_task(lambda ctx: ctx.call(hanging_grader), echo(), deterministic=deterministic)
+    assert capsys.readouterr().err.count("hanging_grader has not returned") == 1
 
 
 def test_calls_give_plain_data():

@@ -61,6 +61,7 @@ class Index:
         return [json.loads(self._searcher.doc(address)["passage"][0]) for _, address in hits]
 
 
+@storage.unwinding_on_sigterm()
 def build_index(corpus: Corpus, output: Path) -> Index:
     """Indexes `corpus` at `output`. The index appears whole or not at all, and replaces nothing."""
     require(
