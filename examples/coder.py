@@ -20,7 +20,7 @@ REVISE = "Running it gave:\n\n{output}\n\nReply with your final code block."
 HARNESS = """
 import contextlib, io
 scope = {{"__name__": "solution"}}
-with contextlib.redirect_stdout(io.StringIO()):
+with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
     exec({code!r}, scope)
     value = eval({call!r}, scope)
 print(repr(value))
@@ -37,13 +37,21 @@ def run_draft(text: str) -> str:
     return marsjax.run_python(code_in(text), seconds=2)
 
 
+def is_literal_of(printed: str, expected: object) -> bool:
+    """Returns whether the text spells a value that equals `expected`, as 4.0 equals 4."""
+    try:
+        return ast.literal_eval(printed) == expected
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):  # not a literal
+        return False
+
+
 def share_passed(text: str, tests: tuple[str, ...]) -> float:
     """The reward, which gives part marks."""
     passed = 0
     for test in tests:
         call, _, expected = test.rpartition(" == ")
         printed = marsjax.run_python(HARNESS.format(code=code_in(text), call=call), seconds=2)
-        passed += printed == repr(ast.literal_eval(expected))
+        passed += is_literal_of(printed, ast.literal_eval(expected))
     return passed / len(tests)
 
 

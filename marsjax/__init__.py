@@ -12,7 +12,7 @@ from marsjax.agents.toolbox import Toolbox
 from marsjax.agents.turns import Role, Turn
 from marsjax.data.tasks import load_tasks
 from marsjax.errors import MarsjaxError, Outage, PromptTooLong
-from marsjax.graders.math.grader import grade_math
+from marsjax.graders.math.grader import grade_boxed, grade_math
 from marsjax.graders.qa import grade_exact, grade_f1
 from marsjax.loading import load
 from marsjax.options import option
@@ -43,6 +43,7 @@ __all__ = [
     "Task",
     "Toolbox",
     "Turn",
+    "grade_boxed",
     "grade_exact",
     "grade_f1",
     "grade_math",

@@ -51,6 +51,11 @@ def test_only_working_code_earns_a_reward(code, share, sandbox):
     assert play(coder.Coder().evaluate, task, lambda *_: code).result["accuracy"] == (share == 1)
 
 
+def test_right_code_may_write_to_stderr_and_give_an_equal_float(sandbox):
+    code = "import sys\ndef f():\n    print('x', file=sys.stderr)\n    return [8 / 2]"
+    assert coder.share_passed(code, ("f() == [4]", "f() == [5]")) == 0.5
+
+
 def test_the_coder_sees_what_its_draft_printed(sandbox):
     codes = iter(["f = lambda: 1", "f = lambda: 2"])
 

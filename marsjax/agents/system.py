@@ -9,7 +9,7 @@ from marsjax.agents.context import Context
 from marsjax.agents.grading import Grader
 from marsjax.agents.turns import Role
 from marsjax.errors import MarsjaxError
-from marsjax.graders.math.grader import grade_math
+from marsjax.graders.math.grader import MATHS_GRADERS, grade_math
 from marsjax.graders.math.replies import final_answers
 from marsjax.options import Options, option
 from marsjax.records import Task
@@ -54,7 +54,7 @@ class System(Options, abc.ABC):
 
     def final_answer(self, text: str) -> str:
         """Returns the part of an answer that counts in a majority vote, or "" to abstain."""
-        if self.grader is grade_math or "\\boxed{" in text:
+        if self.grader in MATHS_GRADERS or "\\boxed{" in text:
             readings = final_answers(text)
             return readings[0] if readings else ""
         _, opened, tagged = text.rpartition("<answer>")

@@ -45,7 +45,7 @@ class Corpus:
         require(self._root is None or os.path.exists(self._root), f"no such corpus: {name}")
 
     def files(self) -> Iterator[Path]:
-        """Yields the files in a fixed order, leaving out hidden files and folders, and indexes."""
+        """Yields the files in a fixed order, leaving out indexes and what is no document."""
         if self._root is None:
             return
         if not self._root.is_dir():
@@ -61,8 +61,9 @@ class Corpus:
                 folders.clear()
                 continue
             seen.add(real)
-            folders[:] = sorted(name for name in folders if not name.startswith("."))
-            yield from (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+            documents = _documents_among([*folders, *names])
+            folders[:] = sorted(documents.intersection(folders))
+            yield from (Path(folder, name) for name in sorted(documents.intersection(names)))
 
     def __iter__(self) -> Iterator[Passage]:
         if self._root is None:
@@ -119,6 +120,15 @@ class Corpus:
                 self.problems[self._name(path)] = problem
             else:
                 yield title, text
+
+
+def _documents_among(names: list[str]) -> set[str]:
+    """Returns a folder's entries but for hidden ones, and BEIR's queries and their judgements."""
+    stems = {name: name.partition(".")[0].lower() for name in names}
+    left_out = {""}
+    if {"corpus", "queries"} <= set(stems.values()):
+        left_out |= {"queries", "qrels"}
+    return {name for name in names if stems[name] not in left_out}
 
 
 def split_text(pieces: Iterable[str]) -> Iterator[str]:

@@ -50,6 +50,9 @@ def _problem(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return f"nested over the limit of {MAX_DEPTH} levels"
     if isinstance(error, json.JSONDecodeError):
+        if error.msg.startswith("Invalid \\"):
+            found = error.doc[max(0, error.pos - 1) : error.pos + 20]
+            return f"not valid JSON (a lone backslash in {found!r}; double each backslash)"
         return f"not valid JSON ({error.msg}: {error.doc[error.pos : error.pos + 20]!r})"
     return f"not valid JSON ({error})"
 

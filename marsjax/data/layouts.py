@@ -2,41 +2,41 @@
 
 import dataclasses
 import functools
+import itertools
 import json
-import math
 import re
+import string
 from collections.abc import Callable, Collection, Sequence
-from decimal import Decimal
 from typing import Any, NamedTuple
 
 from marsjax.data import templates
+from marsjax.data.choices import Choices, choices_in
+from marsjax.data.questions import question_text, system_message
+from marsjax.data.references import answer_text, answer_texts, boxed_answer, marked_answer
 from marsjax.data.tables import Cells, Wanted, folded, unpacked
+from marsjax.data.text import Unusable, swallowed_command
 from marsjax.records import Task
 
-_QUESTIONS = ("question", "problem", "prompt", "query", "input")
+_QUESTIONS = ("question", "problem", "prompt", "query", "input", "conversations")
+# A grader that reads the task may look for these, so they also stay among its columns.
+_RARER_ANSWERS = ("ref_answer", "reference_answer", "possible_answers", "answerKey", "correct")
 _ANSWERS = (
     *("answer", "answers", "golden_answers", "final_answer", "ans_box"),
-    *("reward_model.ground_truth", "solution"),
+    *("reward_model.ground_truth", "solution", *_RARER_ANSWERS),
 )
+_KEPT_COLUMNS = set(map(folded, _RARER_ANSWERS))
+_ALIASES = ("answer_aliases",)
+_CHOICES = ("choices", "options")
+_CHOICE_COLUMNS = ("{}", "option_{}", "option{}", "choice_{}")  # each with a, b, c and so on
+_STORIES = ("body", "story")
+# With choices these are what is asked about. Without, they may be what a search should find.
+_PASSAGES = ("passage", "article", "context")
+_MATHS_FIELDS = ("problem", "solution", "question_type")  # in trivia, "proof" is an answer
 _IMAGES = ("image", "images")
 _HINT = "; list the names to use in question_column and answer_column"
 _NO_REFERENCE_HINT = ", or give the grader a parameter named task"
-
-# Other trainers' instructions, which ask for a form of answer that our roles do not give.
-_BEFORE = re.compile(
-    r"Solve the following math problem step by step\. The last line of your response should be of "
-    r"the form Answer: \S+ \(without quotes\) where \S+ is the answer to the problem\."
-    r"|Answer the given question\. You must conduct reasoning inside <think>.{,900}?\sQuestion:",
-    re.DOTALL,
-)
-_AFTER = (
-    'Remember to put your answer on its own line after "Answer:".',
-    "Let's think step by step and output the final answer within \\boxed{}.",
-    'Let\'s think step by step and output the final answer after "####".',
-    "Please reason step by step, and put your final answer within \\boxed{}.",
-)
-_BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _DECIMAL_COMMA = re.compile(r"[-+]?[\d.]+,\d+")
+_THOUSANDS_POINT = re.compile(r"[-+]?[1-9]\d{0,2}(?:\.\d{3})+")
 _SHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!"}
 
 
@@ -59,6 +59,11 @@ class _Fields(NamedTuple):
     """The question's field, or those of the question's template, by their names there."""
     answers: list[_Field]
     images: list[_Field]
+    aliases: list[_Field]
+    choices: list[_Field]
+    """One field that holds all the choices, or a field for each."""
+    stories: list[_Field]
+    passages: list[_Field]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,50 +92,56 @@ class Layout:
         self._fields = functools.lru_cache(256)(self._find_fields)
 
     def task(self, row: Any, note: Callable[[str], None]) -> Task | None:
-        """Returns a row's task, or None if it is skipped. A faulty row raises `ValueError`.
+        """Returns a row's task, or None if it is of a kind that is skipped.
 
-        `note` is told of whatever is skipped, changed or doubtful.
+        `note` is told of whatever is skipped, changed or doubtful. A faulty row raises `Unusable`,
+        and a fault that casts doubt on the whole file raises any other `ValueError`.
         """
         if not isinstance(row, dict):
-            raise ValueError(f"a row must be a JSON object, not {row!r:.60}")
-        keys, question_fields, answer_fields, image_fields = self._fields(tuple(row))
-        for field in image_fields:
+            raise Unusable(f"a row must be a JSON object, not {row!r:.60}")
+        fields = self._fields(tuple(row))
+        for field in fields.images:
             if not _blank(_value(row, field)):
                 note("skipped for an image")
                 return None
+        choices = None if self._template_names else _choices(row, fields.choices)
         used: list[_Field] = []
-        answers: tuple[str, ...] | None = ()
-        if answer_fields:
-            answer_field, answer = _first_filled(row, answer_fields)
+        answers: tuple[str, ...] = ()
+        if fields.answers:
+            answer_field, answer = _first_filled(row, fields.answers)
             if self._format.require_answers or _is_reference(answer):
                 answers = _references(row, answer_field.name, answer, note)
-                used += [answer_field] if answers else []
-        if answers is None and self._format.require_answers:
-            note("skipped for a solution with no \\boxed answer")
+            if answers:
+                answers = _completed(answers, answer, row, fields, choices, note)
+                used += [] if folded(answer_field.name) in _KEPT_COLUMNS else [answer_field]
+        if not answers and self._format.require_answers:
+            note("skipped for a proof, or a solution with no \\boxed answer")
             return None
         if self._template_names:
-            question = self._filled_template(row, question_fields)
+            question = self._filled_template(row, fields.questions)
         else:
-            question = _value(row, question_fields["question"])
-            used.append(question_fields["question"])
-        system = _system_message(question)
+            question = _value(row, fields.questions["question"])
+            used.append(fields.questions["question"])
+        system = system_message(question)
         if system and not self._format.keep_system_message:
             note("had a system message dropped")
             system = ""
         # A column that was only reached into holds more than was used, so it is kept.
         used_keys = [field.key for field in used if not field.path]
-        columns = {key: row[key] for key in keys if key not in used_keys}
-        text = _question(question, next(iter(question_fields.values())).name, note)
-        return Task(text, answers or (), columns, system=system)
+        columns = {key: row[key] for key in fields.keys if key not in used_keys}
+        text = question_text(question, next(iter(fields.questions.values())).name, note)
+        if not self._template_names:
+            text = _whole_question(text, row, fields, choices, note)
+        return Task(text, answers, columns, system=system)
 
     def _filled_template(self, row: dict[str, Any], fields: dict[str, _Field]) -> str:
         values = {}
         for name, field in fields.items():
             value = _value(row, field)
             if value is None or value != value:
-                raise ValueError(f"{field.name!r} has no value for the question's template")
+                raise Unusable(f"{field.name!r} has no value for the question's template")
             is_text = isinstance(value, str)
-            values[name] = value if is_text else _answer_text(value) or _as_json(value)
+            values[name] = value if is_text else answer_text(value) or _as_json(value)
         return templates.fill(self._format.question_template, values)
 
     def _find_fields(self, keys: tuple[str, ...]) -> _Fields:
@@ -151,47 +162,127 @@ class Layout:
             answers = _present(self._answer_names, keys)
         if self._format.answer_names and not answers[0].path:
             del answers[1:]  # later names are for other files, not for gaps
-        return _Fields(keys, questions, answers, _present(_IMAGES, keys))
+        taken = {field.key for field in (*questions.values(), *answers)}
+        others = [key for key in keys if key not in taken]
+        is_alpaca = any(folded(field.key) == "input" for field in questions.values())
+        return _Fields(
+            keys,
+            questions,
+            answers,
+            images=_present(_IMAGES, keys),
+            aliases=_present(_ALIASES, others),
+            choices=_choice_fields(others),
+            stories=_present((*_STORIES, "instruction") if is_alpaca else _STORIES, others),
+            passages=_present(_PASSAGES, others),
+        )
 
 
 def _is_reference(answer: Any) -> bool:
-    texts = _answers(answer)
+    texts = answer_texts(answer)
     return bool(texts) and all(texts)
 
 
 def _references(
     row: dict[str, Any], name: str, answer: Any, note: Callable[[str], None]
-) -> tuple[str, ...] | None:
-    """Returns the accepted answers in a field's value, or None for a solution with no box."""
-    texts = _answers(answer)
+) -> tuple[str, ...]:
+    """Returns the accepted answers in a field's value. A proof or an unboxed solution has none."""
+    texts = answer_texts(answer)
     if not texts or not all(texts):
-        raise ValueError(f"{name!r} must be text, a number or a list of them, not {answer!r:.60}")
-    if folded(name) == "solution" and isinstance(answer, str) and "####" not in answer:
-        if not (final := _final_answer(answer)):
-            return None
-        texts = (final,)
-    if type(row) is Cells:
+        raise Unusable(f"{name!r} must be text, a number or a list of them, not {answer!r:.60}")
+    is_solution = folded(name) == "solution" and isinstance(answer, str)
+    if is_solution and marked_answer(answer) is None:
+        final = boxed_answer(answer)
+        texts = (final,) if final else ()
+    elif "####" in texts[0]:
+        note("with #### in an answer that is kept whole, as code or Markdown")
+    # The value itself is searched, since stripping takes a swallowed \f off an answer's start.
+    if command := swallowed_command(answer) or swallowed_command(list(texts)):
+        raise Unusable(
+            f"{name!r} has {command} with one backslash, which was read as a control character; "
+            "double each backslash"
+        )
+    if texts in (("proof",), ("notfound",)) and _present(_MATHS_FIELDS, list(row)):
+        return ()
+    if texts and type(row) is Cells:
         if texts[0] in _SHEET_ERRORS:
-            raise ValueError(f"{name!r} is a spreadsheet's error, {texts[0]}")
+            raise Unusable(f"{name!r} is a spreadsheet's error, {texts[0]}")
         if row.delimiter == ";" and _DECIMAL_COMMA.fullmatch(texts[0]):
             note("with a comma in the answer, which is not read as a decimal point")
+        if row.delimiter == ";" and _THOUSANDS_POINT.fullmatch(texts[0]):
+            note("with a point in the answer, which is not read as a thousands separator")
     return texts
+
+
+def _completed(
+    answers: tuple[str, ...],
+    value: Any,
+    row: dict[str, Any],
+    fields: _Fields,
+    choices: Choices | None,
+    note: Callable[[str], None],
+) -> tuple[str, ...]:
+    """Returns the answers as choices' letters if there are choices, or else with any aliases."""
+    if choices:
+        is_integer = None if type(row) is Cells else not isinstance(value, str)
+        letters = [choices.references(answer, is_integer, note) for answer in answers]
+        return tuple(itertools.chain(*letters))
+    for field in fields.aliases:
+        aliases = answer_texts(_value(row, field))
+        answers += tuple(alias for alias in aliases if alias and alias not in answers)
+    return answers
+
+
+def _whole_question(
+    text: str,
+    row: dict[str, Any],
+    fields: _Fields,
+    choices: Choices | None,
+    note: Callable[[str], None],
+) -> str:
+    """Returns a question with the story before it, and the choices after it."""
+    parts = []
+    for field in fields.stories + fields.passages:
+        part = row[field.key]
+        if not isinstance(part, str) or part.strip() in text:
+            continue
+        if choices or field in fields.stories:
+            parts.append(part.strip())
+        else:
+            note(f"with a {field.name!r} that is not shown; question_template can add it")
+    text = "\n\n".join([*parts, text])
+    return choices.added_to(text) if choices else text
+
+
+def _choices(row: dict[str, Any], fields: list[_Field]) -> Choices | None:
+    if not fields:
+        return None
+    if len(fields) == 1:
+        return choices_in(_value(row, fields[0]))
+    texts = [row[field.key] for field in fields]
+    while texts and _blank(texts[-1]):
+        texts.pop()
+    return choices_in(texts)
+
+
+def _choice_fields(keys: Sequence[str]) -> list[_Field]:
+    """Returns the field that holds the choices, or else the fields A, B, C and so on, if any."""
+    for pattern in _CHOICE_COLUMNS:
+        names = (pattern.format(letter) for letter in string.ascii_lowercase)
+        present = itertools.takewhile(bool, (_present([name], keys) for name in names))
+        fields = list(itertools.chain(*present))
+        # Small a, b and c are more often a problem's numbers.
+        if len(fields) > 2 and fields[0].key != "a":
+            return fields
+    return _present(_CHOICES, keys)[:1]
 
 
 def _as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _system_message(question: Any) -> str:
-    """Returns the system messages of a question that is a chat, joined; else empty text."""
-    turns = question if isinstance(question, list) else []
-    system = [turn for turn in turns if isinstance(turn, dict) and turn.get("role") == "system"]
-    return "\n\n".join(str(turn.get("content") or "") for turn in system).strip()
-
-
 def _required(names: Sequence[str], keys: Sequence[str], hint: str = _HINT) -> list[_Field]:
     if not (fields := _present(names, keys)):
-        raise ValueError(f"no {' or '.join(names)} field among {list(keys)!r:.200}{hint}")
+        raise Unusable(f"no {' or '.join(names)} field among {list(keys)!r:.200}{hint}")
     return fields
 
 
@@ -242,60 +333,3 @@ def _value(row: dict[str, Any], field: _Field) -> Any:
 
 def _blank(value: Any) -> bool:
     return value is None or value == "" or value == [] or value != value  # pandas' gaps are NaN
-
-
-def _question(value: Any, name: str, note: Callable[[str], None]) -> str:
-    """Returns the question in a text or a chat, without another trainer's instructions."""
-    if isinstance(value, list) and value and all(isinstance(turn, dict) for turn in value):
-        turns = [turn for turn in value if turn.get("role") != "system"]
-        if len(turns) != 1 or turns[0].get("role") != "user":
-            roles = [turn.get("role") for turn in turns]
-            raise ValueError(f"{name!r} must hold one user message, not {roles!r:.60}")
-        value = turns[0].get("content")
-    whole = text = value.strip() if isinstance(value, str) else ""
-    if instruction := _BEFORE.match(text):
-        text = text[instruction.end() :].lstrip()
-    if text.endswith(_AFTER):
-        ending = next(ending for ending in _AFTER if text.endswith(ending))
-        text = text.removesuffix(ending).rstrip()
-    if not text:
-        raise ValueError(f"{name!r} must be text that asks something, not {value!r:.60}")
-    if text != whole:
-        note("had an instruction stripped")
-    return text
-
-
-def _answers(value: Any) -> tuple[str, ...]:
-    if isinstance(value, dict) and "target" in value:  # Search-R1
-        value = value["target"]
-    return tuple(map(_answer_text, value)) if isinstance(value, list) else (_answer_text(value),)
-
-
-def _answer_text(value: Any) -> str:
-    """Returns an answer as text, which is empty if `value` is no answer."""
-    if isinstance(value, str):
-        return value.rpartition("####")[2].strip()  # GSM8K puts a worked solution first
-    if type(value) is int:
-        return str(value)
-    if type(value) in (float, Decimal) and math.isfinite(value):
-        text = format(Decimal(str(value)), "f")  # never with an exponent
-        return text.rstrip("0").rstrip(".") if "." in text else text
-    return ""
-
-
-def _final_answer(solution: str) -> str:
-    """Returns what the last box holds, or a one-word solution that has none; else empty text."""
-    if not (boxes := list(_BOX.finditer(solution))):
-        return solution.strip() if len(solution.split()) == 1 else ""
-    rest = solution[boxes[-1].end() :]
-    if not rest.startswith("{"):  # as in $\boxed 2$
-        return rest.partition("$")[0].strip() if "$" in rest else ""
-    depth = 0
-    for token in re.finditer(r"\\.|[{}]", rest):  # an escaped brace is one token, and is no brace
-        if token[0] == "{":
-            depth += 1
-        elif token[0] == "}":
-            depth -= 1
-        if depth == 0:
-            return rest[1 : token.start()].strip()
-    return ""

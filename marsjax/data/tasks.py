@@ -10,12 +10,17 @@ from pathlib import Path
 
 from marsjax.data.generated import generated_tasks
 from marsjax.data.layouts import Layout, RowFormat
+from marsjax.data.questions import with_turns_joined
 from marsjax.data.rows import read_rows
 from marsjax.data.sources import local_files
 from marsjax.data.templates import field_names
-from marsjax.data.text import BadRow, reading
+from marsjax.data.text import BadRow, Unusable, reading
 from marsjax.errors import MarsjaxError, require
 from marsjax.records import Task
+
+READER_VERSION = 2
+"""Runs record it. Raise it when a file that loaded before would give other tasks."""
+_FEW_ROWS, _FEW_ROWS_SHARE = 10, 0.05
 
 _Distinct = dict[tuple[object, ...], Task]
 """Tasks by what tells them apart, in the order in which they were read."""
@@ -35,7 +40,7 @@ def load_tasks(
     Files are JSON Lines, JSON, CSV, TSV or parquet, gzipped or not. The usual layouts need no
     column names. A name may be a dotted path; of several, the first that a row has is used.
     Rows with the same question and answers are one task. Rows that are collapsed, skipped or
-    changed are counted on stderr.
+    changed are counted on stderr, and a file with many faulty rows is refused.
 
     `question_template` builds each question from a row's `{fields}`. Without `require_answers`, a
     row may have no reference, and rows are one task only if their other columns are the same too.
@@ -91,18 +96,23 @@ def _read(file: Path, layout: Layout, tasks: _Distinct, by_columns: bool) -> str
     """Adds a file's tasks to `tasks`. Returns a summary if any row is worth a note, else empty."""
     counts: collections.Counter[str] = collections.Counter()
     first: dict[str, str] = {}
-    before, rows = len(tasks), 0
+    before, rows, faulty = len(tasks), 0, 0
+    first_fault: tuple[str, str] | None = None
 
     def note(what: str) -> None:
         counts[what] += 1
         first.setdefault(what, where)
 
-    for where, row in read_rows(file, layout.wanted):
+    for where, row in with_turns_joined(read_rows(file, layout.wanted)):
         if isinstance(row, BadRow):
             raise row
         rows += 1
         try:
             task = layout.task(row, note)
+        except Unusable as error:
+            faulty += 1
+            first_fault = first_fault or (where, str(error))
+            continue
         except ValueError as error:
             raise BadRow(where, error) from error
         if task is None:
@@ -113,5 +123,15 @@ def _read(file: Path, layout: Layout, tasks: _Distinct, by_columns: bool) -> str
         else:
             tasks[key] = task
     notes = [f"{count:,} {what} (first at {first[what]})" for what, count in counts.items()]
+    if first_fault:
+        place, problem = first_fault
+        if _are_too_many(faulty, rows):
+            raise BadRow(place, f"{problem} ({faulty:,} of {rows:,} rows cannot be used)")
+        notes.append(f"{faulty:,} skipped as unusable (first at {place}: {problem})")
     total = f"{len(tasks) - before:,} tasks from {rows:,} rows"
     return "; ".join([total, *notes]) if notes or not rows else ""
+
+
+def _are_too_many(faulty: int, rows: int) -> bool:
+    """Returns whether so many rows are faulty that the file is likelier misread than flawed."""
+    return 2 * faulty >= rows or (faulty > _FEW_ROWS and faulty > _FEW_ROWS_SHARE * rows)

@@ -25,6 +25,12 @@ MAX_EXPANSION = 200  # text expands 3 to 10 times, and gzip can reach 1,000
 TOO_LONG = f"longer than the limit of {MAX_ROW:,} characters for one row"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+# What is left of \frac, \boxed, \times and the like. Tabs and line ends are also ordinary text.
+_LATEX_AS_ESCAPE = re.compile(
+    r"[\b\f\t\r\n](?:(?<=\x08)[a-z]++|(?<=\f)(?:rac|orall|box)|(?<=\n)(?:eq(?= *[\d\\])|abla\b)"
+    r"|(?<=\t)(?:imes\b|heta\b|riangle\b|frac|ext[a-z]*+(?=\{))"
+    r"|(?<=\r)(?:ight|angle|floor|ceil|ho\b))"
+)
 
 
 class BadRow(ValueError):
@@ -32,6 +38,18 @@ class BadRow(ValueError):
 
     def __init__(self, where: str, problem: object) -> None:
         super().__init__(f"{where}: {problem}")
+
+
+class Unusable(ValueError):
+    """A fault that spoils one row's task and says nothing against the other rows."""
+
+
+def swallowed_command(value: Any) -> str:
+    """Returns a LaTeX command that was read as an escape in a text or a list of them, or ""."""
+    for text in value if isinstance(value, list) else [value]:
+        if isinstance(text, str) and (found := _LATEX_AS_ESCAPE.search(text)):
+            return json.dumps(found[0])[1:-1]
+    return ""
 
 
 @contextlib.contextmanager

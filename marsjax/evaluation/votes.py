@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from marsjax.agents.system import System
-from marsjax.graders.math.grader import grade_math
+from marsjax.graders.math.grader import MATHS_GRADERS, grade_math
 from marsjax.graders.qa import grade_exact, grade_f1
 
 _LEAST_DRAWS = 64
@@ -77,7 +77,7 @@ def _same_answer(system: System, answer: str, other: str) -> bool:
 
     A user's own grader may call a paid service, so it is not asked.
     """
-    if system.grader is grade_math:
+    if system.grader in MATHS_GRADERS:
         return bool(grade_math(f"\\boxed{{{answer}}}", other))
     if system.grader is grade_exact or system.grader is grade_f1:
         return bool(grade_exact(answer, other))

@@ -5,12 +5,13 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from etils import epath
 
 from marsjax import console, storage
+from marsjax.data.tasks import READER_VERSION
 from marsjax.errors import MarsjaxError, require
 from marsjax.flags import flagfiles
 from marsjax.rollout.scored_group import ScoredGroup
@@ -106,7 +107,17 @@ class RunFolder:
         require(
             self._may_change or not changed,
             f"{self.path} holds a run with a different {' and '.join(changed)}; choose another "
-            f"--run_dir, or {KEEP_WEIGHTS}",
+            f"--run_dir, or {KEEP_WEIGHTS}{self._reader_hint(changed)}",
+        )
+
+    def _reader_hint(self, changed: Collection[str]) -> str:
+        """Returns a sentence for a run whose data may differ only in how it is now read."""
+        manifest = next(iter(read_rows(self.path / _MANIFEST)), {}) if changed else {}
+        if "--train_data" not in changed or manifest.get("task_reader", 1) == READER_VERSION:
+            return ""
+        return (
+            f". If you have not changed {self.flags.get('train_data', 'the files')}, its tasks now "
+            "load differently: the marsjax that began this run misread some layouts"
         )
 
     def _check(self) -> None:
@@ -144,6 +155,7 @@ class RunFolder:
             "identity": self.identity.to_json(),
             "marsjax": VERSION,
             "model_revision": model_revision,
+            "task_reader": READER_VERSION,
         }
         self._write_rows(_MANIFEST, [manifest])
         with storage.writing(self.path):

@@ -1,4 +1,4 @@
-"""The rows of both cases files are invented, and model-labelled."""
+"""The rows of the cases files are invented, and model-labelled."""
 
 import concurrent.futures
 import json
@@ -6,17 +6,20 @@ import random
 import resource
 import signal
 import sys
-from pathlib import Path
 
 import pytest
 
-from marsjax import Outage, grade_math
+from marsjax import Outage, grade_boxed, grade_math
 from marsjax.graders.math import numbers
 from marsjax.services.workers import WorkerPool
+from tests.support.commands import ROOT
 
 CASES = [
     json.loads(line)
-    for path in sorted(Path(__file__).parent.glob("*grading_cases.jsonl"))
+    for path in [
+        *sorted(ROOT.glob("tests/graders/*cases.jsonl")),
+        ROOT / "tests/cases/grading.jsonl",
+    ]
     for line in path.read_text(encoding="utf-8").splitlines()
 ]
 # Right answers that are refused, for reasons that docs/grading.md gives.
@@ -89,6 +92,12 @@ def test_labelled_cases(kind):
 def test_plain_numbers_are_settled_without_a_worker(monkeypatch, response, reference, expected):
     monkeypatch.setattr(numbers, "POOL", None)
     assert grade_math(response, reference) is expected
+
+
+def test_the_strict_grader_needs_a_box_after_the_thinking():
+    assert grade_boxed("So \\boxed{4}.", "4") and not grade_boxed("So \\boxed{5}.", "4")
+    for response in ("The answer is 4", "<think>\\boxed{4}</think>4", "\\boxed{} Answer: 4"):
+        assert grade_math(response, "4") and not grade_boxed(response, "4")
 
 
 def test_a_reference_that_is_no_string_is_refused():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from marsjax import cli
+from marsjax import MarsjaxError, cli
 from marsjax.tools.search.index import open_corpus
 from tests.support.commands import read_rows, run_script
 from tests.support.runs import assert_no_group_lost_or_repeated, train
@@ -28,6 +28,14 @@ def test_the_run_goes_on_with_its_open_trees(stored, capsys):
     assert "resuming at step 2" in capsys.readouterr().out
     assert read_rows(stored / "run/metrics.jsonl")[:2] == before
     assert_no_group_lost_or_repeated(stored / "run")
+
+
+def test_tasks_that_now_load_differently_are_named_and_the_weights_go_on(stored, monkeypatch):
+    monkeypatch.setattr("marsjax.data.order.TaskOrder.digest", lambda *_, **__: "another")
+    with pytest.raises(MarsjaxError, match=r"--keep_weights.*arithmetic:3.*now load differently"):
+        train(stored / "run", "--steps=3")
+    train(stored / "run", "--steps=3", "--keep_weights")
+    assert len(read_rows(stored / "run/metrics.jsonl")) == 3
 
 
 def test_the_evaluation_is_not_played_again_and_the_report_shows_it(stored, capsys):

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
+CASES = ROOT / "tests/cases"
 
 
 def needs_tpu_compiler(test):

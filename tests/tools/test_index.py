@@ -7,7 +7,9 @@ import pytest
 
 from marsjax import MarsjaxError, cli, load_tasks
 from marsjax.data.corpus import PASSAGE_CHARACTERS, Corpus, split_text
+from marsjax.tools.search import index as indexes
 from marsjax.tools.search.index import Index, build_index, open_corpus
+from tests.support.commands import CASES
 from tests.support.servers import pdf
 
 ROWS = [{"title": "Café", "text": "Otters hold hands."}, {"title": "Two", "text": "Bees dance."}]
@@ -188,11 +190,11 @@ def test_a_corpus_with_nothing_readable_leaves_no_index(folder, tmp_path):
 def test_a_corpus_is_indexed_once_and_again_when_it_changes(tmp_path):
     (path := tmp_path / "a.txt").write_text("first")
     open_corpus(str(path), tmp_path), open_corpus(str(path), tmp_path)
-    [built] = (tmp_path / "indexes-1").iterdir()
+    [built] = (tmp_path / "indexes-2").iterdir()
     path.write_text("second")
     assert open_corpus(str(path), tmp_path).search("second", 1)
-    (built / "marsjax-index.json").write_text('{"format_version": 2}')
-    with pytest.raises(MarsjaxError, match="index format 2"):
+    (built / "marsjax-index.json").write_text('{"format_version": 3}')
+    with pytest.raises(MarsjaxError, match="index format 3"):
         Index(built)
 
 
@@ -222,3 +224,24 @@ def test_generated_questions_are_answered_by_the_corpus_and_held_out_by_island(t
         )
     islands = [{task.question.split()[-1] for task in tasks} for tasks in (train, test)]
     assert len(islands[1]) == len(test) == 256 and not islands[0] & islands[1]
+
+
+@pytest.mark.parametrize("name", ["korean.jsonl", "beir_towns"])
+def test_the_cases(tmp_path, name):
+    case = json.loads((CASES / "corpora/expected.json").read_text())[name]
+    index = build_index(Corpus(str(CASES / "corpora" / name)), tmp_path / "index")
+    assert case["first_hit_contains"] in index.search(case["query"], 1)[0]["text"]
+    assert not index.manifest["unreadable"]
+
+
+def test_words_are_found_inside_unspaced_text_and_format_1_keeps_its_own(tmp_path, monkeypatch):
+    texts = ["แมวชอบกินปลาทูทุกวัน", "ช้างอาบน้ำในแม่น้ำ", "산에는 나무가 많다", "바다에서 고래를 보았다"]
+    (path := tmp_path / "a.json").write_text(json.dumps([{"text": text} for text in texts]))
+    index = build_index(Corpus(str(path)), tmp_path / "new")
+    for query, text in zip(["ปลาทู", "แม่น้ำ", "산", "고래"], texts, strict=True):
+        assert index.search(query, 1)[0]["text"] == text
+    with monkeypatch.context() as patch:
+        patch.setattr(indexes, "FORMAT_VERSION", 1)
+        patch.setattr(indexes._normalised, "__defaults__", (1,))
+        build_index(Corpus(str(path)), tmp_path / "old")
+    assert Index(tmp_path / "old").search("나무가", 1)[0]["text"] == texts[2]

@@ -16,6 +16,9 @@ _LETTER = r"(?:[a-zA-Z]|\\(?!pi|infty)[a-z]+)(?:_\{\w+\})?"
 _NAME = re.compile(
     rf"(?:m? ?\\angle )?(?:{_LETTER}|[A-Z]+|[a-zA-Z ]{{4,}})(?:\^\{{-1\}}|')?(?:\([^()]*\))?"
     rf"|\((?:{_LETTER}, ?)+{_LETTER}\)"
+    # Geometry's names: a length "|PQ|", an area "[ABC]", an arc, or a letter with a long subscript.
+    r"|\| ?(?:[A-Z]{2}|\\(?:vec|overrightarrow) ?\{\w+\}) ?\||\[[A-Z]{3,}\]"
+    r"|\\(?:overline|widehat|overarc) ?\{[A-Z]{2,3}\}|[a-zA-Z]_\{[\\a-zA-Z ]+\}"
 )
 # A letter that stands for an unknown. "e" is the constant.
 _UNKNOWN = re.compile(r"(?<![a-zA-Z\\])[a-df-zA-Z]|\\(?:alpha|beta|theta|lambda)")
@@ -25,13 +28,48 @@ _FLIPPED = {">": "<", r"\ge": r"\le"}
 # A multiple-choice letter, in brackets or bare, and the text after it.
 _CHOICE = re.compile(r"(?i:(?:option|choice) +)?(?:\( *([A-Ja-j]) *\)|([A-J]) *(?:[:.)]|$))(.*)")
 
+# One part of an answer that has several, as in "A: 3" or "(b) 11".
+_PART = re.compile(r"(?:\( *([A-Ja-j]) *\)|([A-Ja-j]) *[:)]) *(\S.*)")
+
 
 def same_answer(reference: str, given: str) -> bool:
     """Returns whether two answers, as they were written, are equal."""
     if _INTEGER.fullmatch(reference) and _INTEGER.fullmatch(given):  # most answers, at once
         return int(reference) == int(given)
     reference, given = normalise(reference), normalise(given)
-    return bool(reference and given) and _same(reference, given)
+    if not (reference and given):
+        return False
+    reference, given = _as_plain_list(reference), _as_plain_list(given)
+    if _are_letters_of(reference, given) or _are_letters_of(given, reference):
+        return True
+    return _same(reference, given)
+
+
+def _as_plain_list(text: str) -> str:
+    """Returns labelled parts as named values, and several named solutions as tuples.
+
+    So "A: 3, B: 11" becomes "a = 3, b = 11", and "x=1, y=2; x=3, y=4" two points named (x, y).
+    """
+    parts = [_PART.fullmatch(item) for item in split(text, _SEPARATOR)]
+    labelled = [((part[1] or part[2]).lower(), part[3]) for part in parts if part]
+    if len(parts) > 1 and len(labelled) == len(parts) and " or " not in text:
+        return ", ".join(f"{label} = {value}" for label, value in labelled)
+    solutions = [_sorted_by_name(split(each, r",|\band\b")) for each in split(text, r";|,? \bor\b")]
+    if len(solutions) < 2 or not all(solutions):
+        return text
+    points = []
+    for solution in solutions:
+        names, values = zip(*map(_name_and_value, solution), strict=True)
+        points.append(f"({', '.join(names)}) = ({', '.join(values)})")
+    return ", ".join(points)
+
+
+def _are_letters_of(joined: str, listed: str) -> bool:
+    """Returns whether `listed` has the choices that `joined` runs together, as "A, D" has "AD"."""
+    if not re.fullmatch("[A-J]{2,}", joined) or " or " in listed:
+        return False
+    letters = [item.strip("() ") for item in split(listed, _SEPARATOR)]
+    return sorted(letters) == list(joined) and len(set(letters)) == len(letters)
 
 
 def _same(reference: str, given: str) -> bool:
@@ -211,7 +249,9 @@ def _same_item(reference: str, given: str) -> bool:
     if choice := _CHOICE.fullmatch(reference):
         letter = choice[1] or choice[2]
         if letter.isupper():
-            return _picks_choice(given, letter)
+            return _picks_choice(given, letter, choice[3])
+    elif (picked := _CHOICE.fullmatch(given)) and picked[3].startswith(" ") and given[:2].isupper():
+        given = picked[3].strip()  # the reference is the value of the choice "(C) 28"
     name, value = _name_and_value(reference)
     given_name, given_value = _name_and_value(given)
     if "=" in value + given_value or (name and given_name and name != given_name):
@@ -235,10 +275,15 @@ def _same_item(reference: str, given: str) -> bool:
     return same_value(value, given_value)
 
 
-def _picks_choice(given: str, letter: str) -> bool:
-    """Returns whether `given` picks this multiple-choice letter, with no other and no "not"."""
+def _picks_choice(given: str, letter: str, value: str) -> bool:
+    """Returns whether `given` picks this multiple-choice letter, with no other and no "not".
+
+    If it and the reference both give a number after the letter, those must be equal too.
+    """
     picked = _CHOICE.fullmatch(given.upper() if len(given) == 1 else _name_and_value(given)[1])
     if not picked or re.search(r"\b[A-J]\b|\bnot\b", picked[3]):
+        return False
+    if len({number(value), number(picked[3])} - {None}) > 1:
         return False
     return (picked[1] or picked[2]).upper() == letter
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from marsjax.graders.math.answers import same_answer
-from marsjax.graders.math.replies import final_answers
+from marsjax.graders.math.replies import final_answers, has_box
 from marsjax.services.workers import DeadlineMissed
 
 # Marks a reference that is a whole solution, from which the answer must be taken.
@@ -29,6 +29,17 @@ def grade_math(response: str, reference: str | Sequence[str]) -> bool:
         return False
     readings = final_answers(reply)
     return any(_matches(readings, each) for each in references)
+
+
+def grade_boxed(response: str, reference: str | Sequence[str]) -> bool:
+    """Returns what `grade_math` does, but False for a response with no box after its thinking.
+
+    It never reads an answer out of prose, where an unusual hedge could pass.
+    """
+    return grade_math(response, reference) and has_box(response.rpartition("</think>")[2])
+
+
+MATHS_GRADERS = grade_math, grade_boxed
 
 
 def _matches(readings: list[str], reference: str) -> bool:

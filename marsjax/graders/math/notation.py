@@ -12,6 +12,7 @@ _SYMBOLS = str.maketrans(
     dict.fromkeys("\u2212\u2010\u2011\u2012\u2013", "-")
     | dict.fromkeys("\u00d7\u00b7\u22c5\u2219", r"\cdot ")
     | {"\u2044": "/", "\u222a": r"\cup ", "\u211d": r"\mathbb{R}", "\u200b": "", "~": " "}
+    | {"\u2032": "'", "\u2033": "''", "\u3001": ","}
     | {"π": r"\pi ", "θ": r"\theta ", "∞": r"\infty ", "÷": r"\div ", "±": r"\pm ", "∓": r"\mp "}
     | {"≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "≈": r"\approx ", "∈": r"\in ", "º": "°"}
     | {"√": r"\sqrt ", "∛": r"\sqrt[3]", "∅": r"\emptyset ", "⟨": "(", "⟩": ")", "。": "."}
@@ -37,9 +38,21 @@ UNIT_LETTERS = {
     "W": "watt",
     "K": "kelvin",
 }
-# A letter after a value is an unknown, unless it is set upright.
-_UNIT_LETTER = re.compile(
-    rf"((?:\d|\}}|\\pi)(?:\\[, ]| )*+\\(?:text|mathrm|mbox)\{{ *+)([{''.join(UNIT_LETTERS)}])\b"
+_PREFIXES = {"p": "pico", "n": "nano", "\u03bc": "micro", "m": "milli", "c": "centi", "k": "kilo"}
+_PREFIXES |= {"M": "mega", "G": "giga", "": ""}
+_SI_UNITS = {letter: name for letter, name in UNIT_LETTERS.items() if letter != "h"}
+_SI_UNITS |= {"eV": "electronvolt", "Hz": "hertz", "Pa": "pascal", "mol": "mole", "cal": "calorie"}
+_SI_UNITS |= {"A": "ampere", "T": "tesla", "Wb": "weber", "Bq": "becquerel"}
+_UNIT_SYMBOLS = {
+    prefix + symbol: prefix_name + name
+    for prefix, prefix_name in _PREFIXES.items()
+    for symbol, name in _SI_UNITS.items()
+    if prefix + symbol != "pm"  # which is more often a time of day
+} | {"h": "hour", "dB": "decibel", "atm": "atmosphere"}
+# A letter after a value is an unknown, unless it is set upright. Longer symbols need only a space.
+_UNIT_SYMBOL = re.compile(
+    r"((?:\d|\}|\\pi)(?:\\[, ]| )*+\\(?:text|mathrm|mbox)\{ *+|\d(?:\\[, ]| )++(?=\w\w))"
+    rf"({'|'.join(_UNIT_SYMBOLS)})\b"
 )
 # Patterns and their replacements, applied in order.
 _REWRITES = [
@@ -65,6 +78,9 @@ _REWRITES = [
         (r"\\(?:[dtcs]|nice)(frac|binom)", r"\\\1"),
         (r"\\(le|ge|ne)q(?:slant)?(?![a-z])", r"\\\1 "),
         (r"<=|>=|\\[lg]t\b", lambda m: {"<=": r"\le ", ">=": r"\ge ", r"\lt": "<"}.get(m[0], ">")),
+        (r"(?<=[ a-jo-z])!=", r"\\ne "),  # after a number, k, m or n it is a factorial
+        (r"\^ ?\{((?: ?\\prime)+) ?\}|\^? ?(\\prime)", lambda m: "'" * m[0].count("prime")),
+        (r"(?<=\d) \(([a-z]{2,}(?: [a-z]+)*)\)$", r" \1"),  # a unit in brackets
         (r"\*\*", "^"),
         (r"\b(?:minus|negative) (?=\d)", "-"),
         (r"\\times|\\ast|\*", r"\\cdot "),
@@ -106,7 +122,8 @@ def normalise(text: str) -> str:
     text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS)
     # Drops the LaTeX spacing after a thousands separator.
     text = re.sub(r"(?<=\d),\\(?:! ?|(,))(?=\d{3})", r"\1", text)
-    text = _UNIT_LETTER.sub(lambda match: match[1] + UNIT_LETTERS[match[2]], text)
+    text = re.sub(r"\\mu ?(\\(?:text|mathrm)\{ *)", "\\1\u03bc", text)  # a prefix outside its unit
+    text = _UNIT_SYMBOL.sub(lambda match: match[1] + _UNIT_SYMBOLS[match[2]], text)
     while _WRAPPER.search(text):
         text = _WRAPPER.sub(lambda m: f" {m[1][1:-1]} ", text)
     for pattern, replacement in _REWRITES:

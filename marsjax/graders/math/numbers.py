@@ -23,10 +23,19 @@ _UNITS = {
         "in/inch/inches ft/foot/feet yd/yard mi/mile mg/milligram g/gram kg/kilogram lb/pound "
         "oz/ounce ml/milliliter/millilitre l/liter/litre s/sec/second min/minute h/hr/hour day "
         "week month yr/year °/deg/degree rad/radian ¤/dollar/usd cent/¢ €/euro £ ¥ mph kph am pm "
-        "hz pa kw kj c/celsius f/fahrenheit per sq/square/squared cu/cubic/cubed"
+        "hz/hertz pa/pascal kw/kilowatt kj/kilojoule "
+        "c/celsius f/fahrenheit per sq/square/squared cu/cubic/cubed"
     ).split()
     for name in names.split("/")
 }
+# Chinese scales, and the measure words that may follow a number and its scale.
+_CHINESE_SCALES = {"": 1, "百": 100, "千": 1000, "万": 10**4, "亿": 10**8}
+_MEASURE_WORDS = (
+    "(?:平方|立方)?(?:[千厘毫分]?米|公里)|[千毫]?克|毫?升|公斤|公顷|小时|分钟"
+    "|[个本人名只条张块元角分秒天年月周岁次种件辆台支棵朵头匹页道题份]"
+    "|[双对盒箱袋瓶杯根颗吨斤度倍组层]"
+)
+_CHINESE_UNIT = re.compile(rf"(.*[\d}}]) ?([百千万亿]??) ?({_MEASURE_WORDS})?")
 # Words after a number that change its value, or take it back.
 _NO_UNIT = (
     "or|not|maybe|perhaps|possibly|least|most|than|plus|minus|negative|below|squared|cubed|root"
@@ -119,6 +128,10 @@ def _split_unit(text: str) -> tuple[str, str]:
     """Returns a value's amount, and its unit in a standard spelling, or "" if it has none."""
     # A leading currency sign is moved behind a newline, and cut off there.
     text, _, currency = re.sub(r"^(-?) ?([¤€£¥]) ?(.*)", r"\1\3\n\2", text).partition("\n")
+    if chinese := _CHINESE_UNIT.fullmatch(text):
+        amount, scale, unit = chinese.groups(default="")
+        if (scale or unit) and (value := number(amount)) is not None:
+            return _as_fraction(amount, value * _CHINESE_SCALES[scale]), unit
     match = _UNIT.search(text)
     if not match:
         return text, currency

@@ -21,7 +21,7 @@ _BOX_OR_BRACE = re.compile(
 _MARKER = re.compile(
     r"^[ \t]*+A:|(?<!#)####(?!#| *+[*a-z]{3}| *+\d++\. [a-z*])|<answer>"
     r"|\b(?:answer|(?:correct|right) (?:option|choice))"
-    r"[*_ ]*+(?:is\b|[:=]|(?:must|should|would) be\b|$)",
+    r"[*_ ]*+(?:is\b|[:=\uff1a]|(?:must|should|would) be\b|$)",
     re.IGNORECASE | re.MULTILINE,
 )
 _SENTENCE_END = re.compile(r"\n|(?<=[.?])(?<!\b[A-E]\.)(?<!\.\.)\s|</answer>|$")
@@ -31,7 +31,8 @@ _PROSE = re.compile(
     r"|\\(?:text\w*+|math\w++|mbox|begin|end)\{[^{}]*+\}|\\[a-zA-Z]++"
     r"|\b(?:minus|negative|plus|times)(?= \d)"
     r"|\b(?:sqrt|pi|sin|cos|tan|log|ln)\b|(?<=\d)(?: \d{3}(?!\d))++| \d++/\d)"
-    r"|[a-zA-Z]{2,}+(?:['\u2019][a-z]++)?|\b(?:I|a(?= [a-z]{2}))\b|: |>>|[?;\"\u2014\u4e00-\u9fff]"
+    r"|[a-zA-Z]{2,}+(?:['\u2019][a-z]++)?|\b(?:I|a(?= [a-z]{2}))\b|: |>>"
+    r"|[?;\"\u2014\u4e00-\u9fff\uff1a]"
     r"|(?<=\d) ++(?=\d)| (?=\((?:[a-z]{2}|i\.e))|,(?= \d++ [a-z]{2})"
 )
 # What shows that a stretch holds a value: a digit, a symbol, a command or $...$.
@@ -39,7 +40,9 @@ _VALUE = re.compile(r"[\d\u00bc-\u00be\u2150-\u215e\u03c0\u221e]|\\[a-z(\[]|\$.+
 # What joins two values into one list.
 _JOINER = re.compile(r",? *+(?:and|or) *+")
 # The units and scales after a number.
-_QUALIFIERS = re.compile(rf"(?: ?(?:{QUALIFIER})\b(?:\^\d|/[a-z]++|[\u00b2\u00b3])?)*+", re.I)
+_QUALIFIERS = re.compile(
+    rf"[万亿]?+(?: ?(?:{QUALIFIER})\b(?:\^\d|/[a-z]++|[\u00b2\u00b3])?)*+", re.IGNORECASE
+)
 
 # Words and marks that may stand between a hedge and its answer.
 _FILLER = (
@@ -100,6 +103,16 @@ _WITHDRAWN = re.compile(
 _CORRECTION = re.compile(r"\b(?:wait|actually|no|wrong|mistake|correct\w*|instead|final)\b", re.I)
 # A gap between two boxes that only joins them: punctuation, "and" or a variable.
 _ONLY_JOINS = re.compile(r"(?![\s$]*=)(?:\\(?:q?quad|text)|\W|\band\b|\b\w(?:_\w)?\b)*+")
+# Maths before and after a box that makes it a mere operand: "-[15]", "2^{[15]}", "[15] + 1".
+_OPERATOR = r"(?:[+/]|\\(?:times|cdot|div|pm)(?![a-z]))"
+_OPERAND_BEFORE = re.compile(
+    rf"(?:(?<![-a-zA-Z])[-\u2212]|[$=(] *[-\u2212] *|[\d}})] *{_OPERATOR} *|\d *- *|\d|\\pm *"
+    r"|(?:[_^]|\\sqrt(?:\[\d\])?|\\[dt]?frac(?:\{[^{}]*\})?) *\{? *)$"
+)
+_OPERAND_AFTER = re.compile(
+    rf"\^(?!\{{? ?\\(?:circ|text|mathrm)|\{{?(?:st|nd|rd|th))| *(?:{_OPERATOR}|-) *(?:\d|\\frac)"
+    r"|\d| *\\(?:pi|sqrt)(?![a-z])"
+)
 # A multiple-choice letter that starts a sentence. The article "A" is not one.
 _CHOICE = re.compile(
     r"(?:[Oo]ption |[Cc]hoice )?(?!A (?!or|and|is|because|since)[a-z])"
@@ -117,6 +130,11 @@ def final_answers(reply: str) -> list[str]:
         return []
     answers = _boxed(reply, boxes) if boxes else [_unboxed(reply)]
     return [answer for answer in dict.fromkeys(answers) if answer]
+
+
+def has_box(reply: str) -> bool:
+    """Returns whether a reply has a whole box that is not empty."""
+    return bool(_boxes(reply))
 
 
 def _boxes(reply: str) -> list[tuple[int, int, str]] | None:
@@ -149,7 +167,7 @@ def _boxes(reply: str) -> list[tuple[int, int, str]] | None:
 def _boxed(reply: str, boxes: list[tuple[int, int, str]]) -> list[str]:
     """Returns two readings: the last run of adjacent boxes, and all the boxes.
 
-    There are none if the reply denies or withdraws its answer.
+    There are none if the reply denies or withdraws its answer, or leaves some of it unboxed.
     """
     first, end, last = boxes[-1]
     answers = [last]
@@ -164,6 +182,8 @@ def _boxed(reply: str, boxes: list[tuple[int, int, str]]) -> list[str]:
     before, after = reply[max(0, first - _NEAR) : first], reply[end:]
     if _DENIED.search(before) or _WITHDRAWN.search(after[:_NEAR]):
         return []
+    if _is_operand(before, after[:_NEAR]):
+        return []
     rivals = _rivals(before, after[:_NEAR])
     if _CORRECTION.search(after) and _MARKER.search(after):
         corrected = _unboxed(after)
@@ -175,6 +195,12 @@ def _boxed(reply: str, boxes: list[tuple[int, int, str]]) -> list[str]:
         listed = ", ".join(dict.fromkeys(parts))
         readings.append(" or ".join([listed, *rivals]))
     return readings
+
+
+def _is_operand(before: str, after: str) -> bool:
+    """Returns whether a box is part of a larger value, and not the blank of "5 + [3] = 8"."""
+    is_blank = re.match(r"[^$\n.,a-z]*=", re.sub(r"\\[a-z]+", "", after))
+    return not is_blank and bool(_OPERAND_BEFORE.search(before) or _OPERAND_AFTER.match(after))
 
 
 def _rivals(before: str, after: str) -> list[str]:

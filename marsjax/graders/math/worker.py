@@ -21,6 +21,7 @@ _MEMORY_BYTES = 2**30
 _MOST_BITS = 100_000
 _MOST_SYMBOLS = 400
 _FAST_GROWING = (sympy.factorial, sympy.binomial, sympy.gamma, sympy.exp, sympy.sinh, sympy.cosh)
+_FUNCTION = r"\\(?:log|ln|sinh?|cosh?|tanh?|cot|sec|csc)"
 _COMMANDS = set(
     "frac sqrt cdot div pi infty binom choose log ln exp lfloor rfloor lceil rceil "
     "sin cos tan cot sec csc arcsin arccos arctan sinh cosh tanh "
@@ -60,7 +61,8 @@ def _read(text: str) -> Any:
     text = re.sub(r"(?<![\d.])0+(?=\d)", "", text)  # leading zeros
     text = re.sub(r"\\binom ?\{([^{}]*)\} ?\{([^{}]*)\}", r"\\binom{\1+\\zeta}{\2+\\zeta}", text)
     text = re.sub(  # writes out implied products, except after a function's base or power
-        r"(\\[a-z]+ ?[_^]\{[^{}]*\} ?)|(?<=[\d)}!]) ?(?=[(\[]|\\frac|\\binom)|(?<=[)}]) ?(?=\d)",
+        rf"({_FUNCTION}(?: ?[_^]\{{[^{{}}]*\}})+ ?.)"
+        r"|(?<=[\d)}!]) ?(?=[(\[]|\\frac|\\binom)|(?<=[)}]) ?(?=\d)",
         lambda match: match[1] or r" \cdot ",
         text,
     )

@@ -4,6 +4,7 @@ Every command imports this module, so Tantivy is imported only where an index is
 """
 
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -22,11 +23,14 @@ from marsjax.data.corpus import GENERATED, INDEX_MANIFEST, Corpus
 from marsjax.data.text import well_formed
 from marsjax.errors import MarsjaxError, first_line, require
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 1 is the same, except that it keeps each run of `_BY_SYLLABLE` as one word."""
 _WRITER_BYTES = 256_000_000
 _MOST_QUERY_TERMS = 64
 # Scripts that put no spaces between words are indexed a character at a time.
 _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff]")
+# Korean joins particles to its nouns. Thai, Lao, Burmese and Khmer have no spaces between words.
+_BY_SYLLABLE = re.compile("[\uac00-\ud7a3\u0e01-\u0eff\u1000-\u109f\u1780-\u17d3]+")
 
 
 class Index:
@@ -39,8 +43,8 @@ class Index:
             self.manifest = json.loads((path / INDEX_MANIFEST).read_bytes())
             version = self.manifest.get("format_version")
             require(
-                version == FORMAT_VERSION,
-                f"{path} has index format {version}, and this marsjax reads {FORMAT_VERSION}",
+                version in (1, FORMAT_VERSION),
+                f"{path} has index format {version}, and this marsjax reads 1 to {FORMAT_VERSION}",
             )
             index = tantivy.Index.open(str(path))
             self._schema, self._searcher = index.schema, index.searcher()
@@ -51,7 +55,8 @@ class Index:
         """Returns the best passages for any of the query's words. Nothing in a query is syntax."""
         import tantivy
 
-        analysed = _analyzer().analyze(_normalised(well_formed(query)))
+        text = _normalised(well_formed(query), self.manifest["format_version"])
+        analysed = _analyzer().analyze(text)
         words = list(dict.fromkeys(analysed))
         terms = [
             (tantivy.Occur.Should, tantivy.Query.term_query(self._schema, "words", word, "freq"))
@@ -159,9 +164,27 @@ def _analyzer() -> Any:
     return builder.build()
 
 
-def _normalised(text: str) -> str:
-    """Returns `text` in one Unicode form, with spaces around Chinese and Japanese characters."""
+def _normalised(text: str, version: int = FORMAT_VERSION) -> str:
+    """Returns `text` in one Unicode form, with spaces between the terms of unspaced scripts."""
     if text.isascii():
         return text
     # A combining accent, as macOS and many PDFs write it, would otherwise end its word.
-    return _UNSPACED.sub(r" \g<0> ", unicodedata.normalize("NFKC", text))
+    text = _UNSPACED.sub(r" \g<0> ", unicodedata.normalize("NFKC", text))
+    return text if version == 1 else _BY_SYLLABLE.sub(_syllable_terms, text)
+
+
+def _syllable_terms(run: re.Match[str]) -> str:
+    """Returns a term for each pair of neighbouring syllables, and for the first one alone.
+
+    A Korean noun of one syllable comes first in its word. Terms are spelt in digits, since the
+    tokeniser would split them at a tone mark.
+    """
+    syllables = [""]
+    for character in run[0]:
+        if unicodedata.category(character).startswith("M"):
+            syllables[-1] += character
+        else:
+            syllables.append(character)
+    pairs = (first + second for first, second in itertools.pairwise(syllables))
+    terms = ("u" + "".join(f"{ord(each):05d}" for each in pair) for pair in pairs)
+    return f" {' '.join(terms)} "

@@ -1,0 +1,86 @@
+"""Reads a question out of a field's value, which is text or a chat."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from marsjax.data.text import Unusable, swallowed_command
+
+# Other trainers' instructions, which ask for a form of answer that our roles do not give.
+_BEFORE = re.compile(
+    r"Solve the following math problem step by step\. The last line of your response should be of "
+    r"the form Answer: \S+ \(without quotes\) where \S+ is the answer to the problem\."
+    r"|Answer the given question\. You must conduct reasoning inside <think>.{,900}?\sQuestion:",
+    re.DOTALL,
+)
+_AFTER = (
+    'Remember to put your answer on its own line after "Answer:".',
+    "Let's think step by step and output the final answer within \\boxed{}.",
+    'Let\'s think step by step and output the final answer after "####".',
+    "Please reason step by step, and put your final answer within \\boxed{}.",
+)
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_TURN_KEYS = {"from", "value", "ground_truth"}
+
+
+def question_text(value: Any, name: str, note: Callable[[str], None]) -> str:
+    """Returns the question in a text or a chat, without another trainer's instructions."""
+    if is_chat(value):
+        turns = [turn for turn in map(_message, value) if turn["role"] != "system"]
+        if len(turns) != 1 or turns[0]["role"] != "user":
+            roles = [turn["role"] for turn in turns]
+            raise Unusable(f"{name!r} must hold one user message, not {roles!r:.60}")
+        value = turns[0]["content"]
+    if swallowed_command(value):  # public benchmarks have such rows, and must stay whole
+        note("with LaTeX in the question whose single backslash was read as an escape")
+    whole = text = value.strip() if isinstance(value, str) else ""
+    if instruction := _BEFORE.match(text):
+        text = text[instruction.end() :].lstrip()
+    if text.endswith(_AFTER):
+        ending = next(ending for ending in _AFTER if text.endswith(ending))
+        text = text.removesuffix(ending).rstrip()
+    if not text:
+        raise Unusable(f"{name!r} must be text that asks something, not {value!r:.60}")
+    if text != whole:
+        note("had an instruction stripped")
+    return text
+
+
+def system_message(value: Any) -> str:
+    """Returns the system messages of a question that is a chat, joined; else empty text."""
+    turns = map(_message, value) if is_chat(value) else ()
+    return "\n\n".join(str(t["content"] or "") for t in turns if t["role"] == "system").strip()
+
+
+def is_chat(value: Any) -> bool:
+    """Returns whether a value is a list of messages."""
+    return isinstance(value, list) and bool(value) and all(isinstance(t, dict) for t in value)
+
+
+def with_turns_joined(rows: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Yields the rows, with each of Open-Reasoner-Zero's lists of turns made an ordinary row.
+
+    Such a list ends in a turn that has a `ground_truth`. In parquet its turns are the columns
+    0 and 1, and in JSON Lines they come one by one, since a list on a line is a list of rows.
+    """
+    earlier: list[tuple[str, Any]] = []
+    for where, row in rows:
+        if isinstance(row, dict) and "from" in row and row.keys() <= _TURN_KEYS:
+            if row.get("ground_truth") is None:
+                earlier.append((where, row))
+                continue
+            row, earlier = [*(turn for _, turn in earlier), row], []
+        elif isinstance(row, dict) and "0" in row and is_chat(list(row.values())):
+            row = list(row.values())
+        if is_chat(row) and "ground_truth" in row[-1]:
+            row = {"prompt": row[:-1], "answer": row[-1]["ground_truth"]}
+        yield where, row
+    yield from earlier
+
+
+def _message(turn: dict[str, Any]) -> dict[str, Any]:
+    """Returns a turn's role and content, whether it has those or ShareGPT's `from` and `value`."""
+    if "role" in turn:
+        return {"role": turn["role"], "content": turn.get("content")}
+    speaker = str(turn.get("from"))
+    return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": turn.get("value")}
