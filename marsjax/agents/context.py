@@ -17,7 +17,7 @@ from marsjax.agents.runtime import Call, Event, RolloutConfig, Runtime, add_to_m
 from marsjax.agents.turns import Message, Role, Turn, TurnRecord, conversation, turn_id
 from marsjax.errors import Outage, PromptTooLong, require
 from marsjax.records import Reply, Request, Task
-from marsjax.services.endpoint import Endpoint
+from marsjax.services.endpoint import Endpoint, sampling_fields
 
 
 class Context:
@@ -183,9 +183,9 @@ class Context:
             {"role": "assistant", "content": m.text} if isinstance(m, Turn) else m for m in history
         ]
         seeds = [(request.seed + index) % 2**31 for index in range(request.n)]
-        sampling = {name: getattr(request, name) for name in ("max_tokens", "temperature", "top_p")}
-        if not role.thinking:  # as vLLM and SGLang take it
-            sampling["chat_template_kwargs"] = {"enable_thinking": False}
+        sampling = sampling_fields(
+            request.max_tokens, request.temperature, request.top_p, role.thinking
+        )
         said = []
         for reply in await self.call(endpoint, messages, opening, seeds, sampling, request.stop):
             thinking, text = reply["thinking"], reply["text"]

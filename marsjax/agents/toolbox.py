@@ -10,6 +10,7 @@ from marsjax.errors import require
 from marsjax.graders.judge import judge
 from marsjax.options import Options, Trait, flag
 from marsjax.services.cache import ResultCache
+from marsjax.services.completions import Completions
 from marsjax.services.service import Limits, Service, bearer, key_from
 from marsjax.storage import cache_root
 from marsjax.tools.python.sandbox import PythonTool
@@ -104,7 +105,9 @@ class Toolbox(Options):
             return functools.partial(remote.retrieve, service)
 
         engine = remote.serper if backend == "serper" else remote.searxng
-        service.check(lambda: engine(service, "water", 1, scholar))
+        # SearXNG answers as if nothing matched while all its engines are suspended.
+        no_hits = f"{backend} finds nothing for a common word; check its engines"
+        service.check(lambda: require(engine(service, "water", 1, scholar), no_hits))
         pages = Pages(ResultCache(cache_root(self.cache_dir)), self.request_seconds)
         threads = concurrent.futures.ThreadPoolExecutor(self.request_concurrency, "marsjax-page")
 
@@ -121,7 +124,7 @@ class Toolbox(Options):
         """Returns the judge, from (question, answer, references) to a verdict, once checked."""
         require(self.judge_url and self.judge_model, "a judge needs --judge_url and --judge_model")
         service = self._service("--judge_url", self.judge_url, bearer("JUDGE_API_KEY"))
-        ask = functools.partial(judge, service, self.judge_model)
+        ask = functools.partial(judge, Completions(service, self.judge_model))
         service.check(lambda: ask("What is 2 + 2?", "4", ["4"]))
         return ask
 

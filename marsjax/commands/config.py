@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from marsjax.agents.grading import grader_arguments, reads_task
 from marsjax.agents.system import System, roles_of
+from marsjax.agents.turns import Role
 from marsjax.data.task_sets import Columns, TaskConfig
 from marsjax.engine.cluster import HostConfig
 from marsjax.engine.config import DeviceConfig, EngineConfig, InferenceConfig
@@ -39,6 +40,11 @@ class PolicyFlags(Options):
         "",
         "A Hugging Face name or folder; or random weights, as tiny or random:layers=4,hidden=96.",
         Trait.NOT_INHERITED,
+    )
+    chat_template: str = flag(
+        "",
+        "A Jinja file that replaces the model's chat template.",
+        Trait.NOT_INHERITED | Trait.ADDED_LATER,
     )
     seed: int = flag(0, "Seeds the data order and all sampling.", minimum=0, maximum=2**32 - 1)
 
@@ -136,9 +142,14 @@ class SystemConfig:
         require(self.role_names, f"--system={self.run.system} has no Role among its fields")
 
     @property
+    def roles(self) -> list[Role]:
+        """The system's roles, in the order of its fields."""
+        return list(roles_of(self.system))
+
+    @property
     def role_names(self) -> list[str]:
         """The names of the system's roles, in the order of its fields."""
-        return [role.name for role in roles_of(self.system)]
+        return [role.name for role in self.roles]
 
     @property
     def needs_references(self) -> bool:

@@ -17,6 +17,7 @@ from marsjax.engine.weights_source import WeightsSource
 from marsjax.errors import require
 from marsjax.rollout.driver import Driver
 from marsjax.rollout.serving import LoadedSystem
+from marsjax.services.endpoint import sampling_fields
 from marsjax.store.checkpoint_folder import quieten_orbax
 
 
@@ -50,13 +51,18 @@ def rollout_config(config: LoadConfig, engine: InferenceEngine) -> RolloutConfig
     """Returns the settings of the command's tasks, once every endpoint has answered a request."""
     seed, max_tokens = config.run.seed, config.max_sequence_tokens
     settings = config.sampling.rollout_config(engine.chat, seed, max_tokens)
-    return dataclasses.replace(settings, endpoints=config.endpoints.connect())
+    temperature, top_p = config.sampling.eval_temperature, config.sampling.eval_top_p
+    sampling = {
+        role.name: sampling_fields(role.max_tokens, temperature, top_p, role.thinking)
+        for role in config.roles
+    }
+    return dataclasses.replace(settings, endpoints=config.endpoints.connect(sampling))
 
 
 def _engine(config: LoadConfig, hosts: Hosts) -> InferenceEngine:
     run = config.run
     if run.run_dir:
-        source = WeightsSource.of_run(run.run_dir, run.step, run.model, hosts)
+        source = WeightsSource.of_run(run.run_dir, run.step, run.model, run.chat_template, hosts)
     else:
-        source = WeightsSource.of_model(run.model)
+        source = WeightsSource.of_model(run.model, run.chat_template)
     return InferenceEngine(config.engine, source, hosts)

@@ -87,7 +87,7 @@ class TrainingRun:
         )
         self._warm_start = WarmStart(config.warm_start, config.run.seed)
         config.system.prepare()
-        model = self._model = open_model(config.run.model)
+        model = self._model = open_model(config.run.model, config.run.chat_template)
         self._chat = Chat(model.tokenizer, model.end_tokens)
         spec = EngineSpec.of(config.engine, model, devices)
         self._pipeline_config = config.pipeline.for_replicas(spec.sampler.shapes.replicas)
@@ -214,6 +214,9 @@ class TrainingRun:
                 f"step {step} is saved, so nothing is left to train; raise --steps for more"
             )
         moved_to = self.folder.begin(None if finished else flags, step, self._model.revision)
+        if not finished:
+            is_given = bool(self.config.run.chat_template)
+            self.folder.keep_template(self._model.tokenizer.chat_template if is_given else None)
         if moved_to:
             console.say(
                 f"no checkpoint holds the updates after step {step}; their logs are in {moved_to}"
@@ -236,7 +239,7 @@ class TrainingRun:
 
 def _follow(flags: Flags, config: TrainConfig, hosts: Hosts) -> None:
     """Runs a host other than process 0: it checks that they agree, and then repeats its calls."""
-    model = open_model(config.run.model)
+    model = open_model(config.run.model, config.run.chat_template)
     tune_compiler(jax.devices())
     spec = EngineSpec.of(config.engine, model, jax.devices())
     run_dir, theirs = hosts.broadcast(None)

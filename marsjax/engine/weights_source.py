@@ -32,13 +32,13 @@ class WeightsSource:
     """Whether the user named no step, so that another may stand in for this one."""
 
     @classmethod
-    def of_model(cls, name: str) -> "WeightsSource":
+    def of_model(cls, name: str, chat_template: str = "") -> "WeightsSource":
         """Returns a model's own weights."""
-        return cls(name, open_model(name))
+        return cls(name, open_model(name, chat_template))
 
     @classmethod
     def of_run(
-        cls, run_dir: str, step: Step | None, moved_to: str, hosts: Hosts
+        cls, run_dir: str, step: Step | None, moved_to: str, chat_template: str, hosts: Hosts
     ) -> "WeightsSource":
         """Returns a run's weights at `step`, by default the latest. All hosts call it together.
 
@@ -52,7 +52,7 @@ class WeightsSource:
         is_untrained = number == 0 and not checkpoint.identity.warm_start
         if number != found_step and not is_untrained:
             _, checkpoint = run.checkpoint(number)
-        model = run.source_model(checkpoint, moved_to)
+        model = run.source_model(checkpoint, moved_to, chat_template)
         description = f"step {number} of {run_dir}"
         weights = None if is_untrained else checkpoint
         return cls(description, model, run, number, weights, is_latest=step is None)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import huggingface_hub.errors
 from etils import epath
 from tqdm import tqdm
 
@@ -17,6 +18,7 @@ from marsjax.errors import MarsjaxError, first_line, require
 from marsjax.models import untrained
 from marsjax.models.config import ModelConfig, parse_config
 from marsjax.models.tiny import tiny_model_folder
+from marsjax.models.tokenizer import end_of_turn, load_tokenizer
 from marsjax.models.weights import WeightFiles
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
@@ -31,7 +33,7 @@ class ModelSpec:
     vocab_size: int
     """The tokenizer's vocabulary size. Ids from here up are never sampled or trained."""
     end_tokens: frozenset[int]
-    """Every end token that the config, the generation config or the tokenizer declares."""
+    """Every end token that the configs or the tokenizer declare, and the chat template's."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Model(ModelSpec):
     digest: str
     """A hash that changes with the weights and with config.json, and not with where they lie."""
     folder: Path
+    has_own_template: bool = True
+    """False if another chat template has replaced the folder's."""
 
     @property
     def revision(self) -> str:
@@ -69,17 +73,21 @@ def open_model_spec(name: str) -> ModelSpec:
     return ModelSpec(config, config.vocab_size, frozenset({0}))
 
 
-def open_model(name: str) -> Model:
+def open_model(name: str, chat_template: str = "") -> Model:
     """Returns a checked model, downloading it if need be.
 
     `name` is a folder, local or in a bucket, a Hugging Face name, or one of the built-in random
-    models, "tiny" and "random:...".
+    models, "tiny" and "random:...". `chat_template` is a Jinja file that replaces its own.
     """
     try:
         folder = _find(name, _SMALL_FILES)
+        require(
+            (folder / "config.json").exists() or not (folder / "adapter_config.json").exists(),
+            "this is a PEFT adapter; merge it into its base with merge_and_unload, and save that",
+        )
         raw = _read_json(folder / "config.json")
         config = parse_config(raw)
-        tokenizer = _load_tokenizer(folder)
+        tokenizer = load_tokenizer(folder, chat_template)
         require(
             len(tokenizer) <= config.vocab_size,
             f"the tokenizer has {len(tokenizer)} tokens and the model only {config.vocab_size}",
@@ -90,7 +98,16 @@ def open_model(name: str) -> Model:
         raise MarsjaxError(f"model {name}: {error}") from error
     settings = sorted((name, raw[name]) for name in raw if name not in _KEYS_OUTSIDE_DIGEST)
     digest = hashlib.blake2b(json.dumps([files.digest(), settings]).encode(), digest_size=8)
-    return Model(config, len(tokenizer), end_tokens, files, tokenizer, digest.hexdigest(), folder)
+    return Model(
+        config,
+        len(tokenizer),
+        end_tokens,
+        files,
+        tokenizer,
+        digest.hexdigest(),
+        folder,
+        not chat_template,
+    )
 
 
 class _Progress(tqdm):
@@ -117,8 +134,8 @@ def _find(name: str, patterns: list[str]) -> Path:
     if name == "tiny":
         return tiny_model_folder()
     require(not os.path.exists(folder), "this is a file; name the folder that holds config.json")
-    require(not name.startswith((".", "/", "~")) and name.count("/") <= 1, "no such folder")
     name, _, revision = name.partition("@")
+    require(not name.startswith((".", "/", "~")) and name.count("/") <= 1, "no such folder")
     try:
         return Path(
             huggingface_hub.snapshot_download(
@@ -129,6 +146,15 @@ def _find(name: str, patterns: list[str]) -> Path:
                 tqdm_class=_Progress,
             )
         )
+    except huggingface_hub.errors.GatedRepoError as error:
+        raise MarsjaxError("it is gated; accept its terms on the hub, and set HF_TOKEN") from error
+    except huggingface_hub.errors.RepositoryNotFoundError as error:
+        raise MarsjaxError(
+            "no such folder, and the download failed: the hub has no such model, or it is private "
+            "and needs HF_TOKEN"
+        ) from error
+    except huggingface_hub.errors.RevisionNotFoundError as error:
+        raise MarsjaxError(f"the hub has no revision {revision} of it") from error
     except Exception as error:  # the hub's, its HTTP client's and the disk's share no base
         raise MarsjaxError(
             f"no such folder, and the download failed: {first_line(error)}"
@@ -145,26 +171,9 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _load_tokenizer(folder: Path) -> Any:
-    """Returns the folder's tokenizer, which must have a chat template. It runs no remote code."""
-    from transformers import AutoTokenizer  # seconds to import, so only for a usable config
-
-    names = "tokenizer.json", "tokenizer.model", "vocab.json"
-    require(
-        any((folder / name).exists() for name in names),
-        "no tokenizer.json, tokenizer.model or vocab.json",
-    )
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises bare Exceptions
-        raise MarsjaxError(f"cannot load the tokenizer: {first_line(error)}") from error
-    require(tokenizer.chat_template, "the tokenizer has no chat template; use an instruct model")
-    return tokenizer
-
-
 def _end_tokens(folder: Path, config: dict[str, Any], tokenizer: Any) -> frozenset[int]:
-    """Returns every end token that the config, the tokenizer or the generation config declares."""
-    declared = [config.get("eos_token_id"), tokenizer.eos_token_id]
+    """Returns every end token that the configs or the tokenizer declare, and the template's."""
+    declared = [config.get("eos_token_id"), tokenizer.eos_token_id, end_of_turn(tokenizer)]
     if (path := folder / "generation_config.json").exists():
         declared.append(_read_json(path).get("eos_token_id"))
     end_tokens = []

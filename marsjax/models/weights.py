@@ -88,6 +88,11 @@ class WeightFiles:
                 ),
                 "tie_word_embeddings is set, but lm_head.weight differs from the embedding",
             )
+        require(
+            not any(name.endswith("experts.gate_up_proj") for name in found),
+            "its experts are fused into one tensor a layer; load it in transformers, and call "
+            "save_pretrained with save_original_format=True",
+        )
         for kind, names in (
             ("missing", expected.keys() - found),
             ("extra", found - expected.keys()),

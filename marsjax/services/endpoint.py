@@ -8,6 +8,7 @@ from typing import Any
 
 from marsjax.errors import require
 from marsjax.options import Options, Trait, flag
+from marsjax.services.completions import Completions
 from marsjax.services.service import Limits, Service, bearer
 
 # The first character of a chat template's control string. The server tokenises a whole prompt at
@@ -33,8 +34,8 @@ class EndpointConfig(Options):
         16, "Requests at once, for each role.", Trait.CHANGES_NO_SCORE, minimum=1, maximum=64
     )
 
-    def connect(self) -> dict[str, "Endpoint"]:
-        """Returns the endpoints by role, once each has answered a first request."""
+    def connect(self, sampling: Mapping[str, Mapping[str, Any]]) -> dict[str, "Endpoint"]:
+        """Returns the endpoints by role, once each has answered under its role's `sampling`."""
         roles, urls, models = self.endpoint_roles, self.endpoint_url, self.endpoint_model
         if roles:
             consistent = len(urls) in (1, len(roles)) and len(models) in (1, len(roles))
@@ -51,8 +52,8 @@ class EndpointConfig(Options):
         for index, role in enumerate(roles):
             url, model = urls[index % len(urls)], models[index % len(models)]
             service = Service("--endpoint_url", url, limits, None, bearer("ENDPOINT_API_KEY"))
-            endpoints[role] = Endpoint(service, model)
-            endpoints[role].check()
+            endpoints[role] = Endpoint(Completions(service, model))
+            endpoints[role].check(sampling.get(role, {"max_tokens": 1}))
         return endpoints
 
 
@@ -60,13 +61,12 @@ class EndpointConfig(Options):
 class Endpoint:
     """One model on a chat-completions server. Calling it samples replies."""
 
-    service: Service
-    model: str
+    completions: Completions
 
-    def check(self) -> None:
-        """Asks for one token, and raises `MarsjaxError` if no answer comes."""
-        greeting = [{"role": "user", "content": "Hello"}]
-        self.service.check(lambda: self(greeting, "", [0], {"max_tokens": 1}, ()))
+    def check(self, sampling: Mapping[str, Any]) -> None:
+        """Asks for a word, and raises `MarsjaxError` if no answer comes."""
+        request = [{"role": "user", "content": "Reply with one word."}]
+        self.completions.service.check(lambda: self(request, "", [0], sampling, ()))
 
     def __call__(
         self,
@@ -86,9 +86,19 @@ class Endpoint:
         ]
         if opening:  # servers do not agree on how to prefill a reply
             sent[-1]["content"] += f"\n\nBegin your reply with: {opening}"
-        body = {"model": self.model, "messages": sent, **sampling}
+        body = {"messages": sent, **sampling}
         read = functools.partial(_read_reply, opening=opening, stop=stop)
-        return [self.service.chat(body | {"seed": seed}, read) for seed in seeds]
+        return [self.completions.ask(body | {"seed": seed}, read) for seed in seeds]
+
+
+def sampling_fields(
+    max_tokens: int, temperature: float, top_p: float, thinking: bool
+) -> dict[str, Any]:
+    """Returns a role's settings as the fields of a request."""
+    fields: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
+    if not thinking:  # as vLLM and SGLang take it
+        fields["chat_template_kwargs"] = {"enable_thinking": False}
+    return fields
 
 
 def _read_reply(choice: Any, opening: str, stop: Sequence[str]) -> dict[str, str]:

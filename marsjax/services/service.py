@@ -1,8 +1,10 @@
 """A JSON service that the user chose: retries, a cache, and an end to a lasting outage."""
 
+import contextlib
 import dataclasses
 import json
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -10,12 +12,20 @@ from typing import Any
 
 import httpx
 
+from marsjax import console
 from marsjax.errors import MarsjaxError, Outage, require
 from marsjax.services import web
+from marsjax.services.batching import Batcher
 from marsjax.services.cache import ResultCache
 
 _MOST_BYTES = 16 * 2**20
 _LONGEST_PAUSE = 30
+_MOST_REFUSALS = 32  # in a row, after which the settings are at fault and not the requests
+_NO_CREDIT = re.compile(r"not enough credits|insufficient_quota|credit balance", re.IGNORECASE)
+
+
+class Refused(Outage):
+    """A request that the service would refuse again. The message has its reason."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +69,11 @@ class Service:
         self._failing_since: float | None = None
         self._last_failure = self._last_success = 0.0
         self._bypass_cache = False
+        self._session = web.Session()
+        self._refusals_in_a_row = 0
+        self._has_warned = False
+        self.batcher = Batcher()
+        """For a service that takes many items in a request, and one request at a time."""
 
     def check(self, probe: Callable[[], object]) -> None:
         """Runs `probe` at start-up, bypassing the cache. An outage raises `MarsjaxError`."""
@@ -71,35 +86,30 @@ class Service:
             self._bypass_cache = False
 
     def ask(self, method: str, path: str, read: Callable[[Any], Any], **details: Any) -> Any:
-        """Returns `read` of the JSON answer to a request, or the cached result of the same one.
+        """Returns what `send` does, or the cached result of the same request."""
+        return self.cached(path, details, lambda: self.send(method, path, read, **details))
+
+    def cached(self, path: str, details: Mapping[str, Any], compute: Callable[[], Any]) -> Any:
+        """Returns the cached result of a request, or else computes and stores it."""
+        if self._bypass_cache or not self._cache:
+            return compute()
+        return self._cache.get([self.url + path, details], compute)
+
+    def send(self, method: str, path: str, read: Callable[[Any], Any], **details: Any) -> Any:
+        """Returns `read` of the JSON answer to a request, with exponential backoff between tries.
 
         `details` go to httpx. Any lookup or type error in `read` marks the answer as junk.
         Raises `Outage` if no try succeeds, and `MarsjaxError` if the service refuses this client
         or has failed for `outage_seconds`.
         """
-
-        def compute() -> Any:
-            return self._with_retries(method, self.url + path, read, details)
-
-        if self._bypass_cache or not self._cache:
-            return compute()
-        return self._cache.get([self.url + path, details], compute)
-
-    def chat(self, body: Mapping[str, Any], read: Callable[[Any], Any]) -> Any:
-        """Asks an OpenAI-compatible server, and returns `read` of the answer's first choice."""
-        path = "" if self.url.endswith("/chat/completions") else "/chat/completions"
-        return self.ask("POST", path, lambda answer: read(answer["choices"][0]), json=body)
-
-    def _with_retries(self, method: str, url: str, read: Callable[[Any], Any], details: Any) -> Any:
-        """Returns `read` of the first good answer, with exponential backoff between tries."""
         limits, started = self._limits, time.monotonic()
         for attempt in range(limits.tries):
             pause = limits.first_pause * 2**attempt
             try:
                 with self._semaphore:
-                    status, headers, body = web.request(
+                    status, headers, body = self._session.request(
                         method,
-                        url,
+                        self.url + path,
                         seconds=limits.seconds,
                         most_bytes=_MOST_BYTES,
                         headers=self._headers,
@@ -108,20 +118,21 @@ class Service:
                 if status == 200:
                     value = read(json.loads(body))
                     self._failing_since, self._last_success = None, time.monotonic()
+                    self._refusals_in_a_row = 0
                     return value
             except web.Failed as error:
                 problem = str(error)
             except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
                 problem = f"an answer of the wrong form ({type(error).__name__})"
             else:
-                problem = f"HTTP {status}"  # not the body, which may echo a key
-                if status in (401, 402, 403, 404):
+                problem = f"HTTP {status}{self._reason(body)}"
+                if status in (401, 402, 403, 404) or _NO_CREDIT.search(str(body[:2000])):
                     raise MarsjaxError(
                         f"{self._name} answered {problem}; check its URL, key and credit "
                         "(SearXNG answers 403 until its settings allow the json format)"
                     )
                 if status < 500 and status not in (408, 429):
-                    break  # the same request would be refused again
+                    raise self._refusal(problem)
                 retry_after = headers.get("retry-after", "")
                 if retry_after.isdecimal():
                     pause = float(retry_after)
@@ -129,6 +140,32 @@ class Service:
                 time.sleep(min(pause, _LONGEST_PAUSE))
         self._record_failure(started, problem)
         raise Outage(f"{self._name}: {problem}")
+
+    def _refusal(self, problem: str) -> Exception:
+        """Returns the error for a refused request, which stops the run if all are refused."""
+        self._refusals_in_a_row += 1
+        if self._refusals_in_a_row >= _MOST_REFUSALS:
+            return MarsjaxError(f"{self._name} refused {_MOST_REFUSALS} in a row: {problem}")
+        # An outage is otherwise only counted. At start-up the caller reports it, or mends it.
+        if not self._has_warned and not self._bypass_cache:
+            self._has_warned = True
+            console.warn(f"{self._name} answered {problem}; such requests count as outages")
+        return Refused(f"{self._name}: {problem}")
+
+    def _reason(self, body: bytes) -> str:
+        """Returns the reason in an error's body, in brackets and with our keys blanked, or ""."""
+        reason: Any = body.decode(errors="replace")
+        with contextlib.suppress(ValueError, RecursionError):
+            reason = json.loads(reason)
+        for field in ("error", "detail", "message"):
+            if isinstance(reason, dict):
+                reason = reason.get(field) or reason
+        text = " ".join(str(reason).split())
+        for value in self._headers.values():
+            text = text.replace(value.removeprefix("Bearer "), "***")
+        if not text or text.startswith("<"):  # a proxy's page says nothing more than its status
+            return ""
+        return f" ({''.join(filter(str.isprintable, text[:400]))})"
 
     def _record_failure(self, started: float, problem: str) -> None:
         """Notes that a request failed. Raises `MarsjaxError` if the outage has lasted too long."""

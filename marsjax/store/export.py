@@ -46,6 +46,9 @@ class Exporter:
                 draft.mkdir()
                 write_shards(draft, self._tensors(dtype, shard_bytes), shard_bytes)
                 copy_settings(self._model.folder, self._model.small_files(), draft, dtype)
+                if not self._model.has_own_template:  # transformers reads this file first
+                    template = self._model.tokenizer.chat_template
+                    (draft / "chat_template.jinja").write_text(template, "utf-8")
                 for file in draft.iterdir():  # only their owner could read safetensors' files
                     shutil.copymode(draft / "config.json", file)
                 if remote:

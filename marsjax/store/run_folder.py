@@ -24,6 +24,7 @@ from marsjax.version import VERSION
 FORMAT_VERSION = 1
 METRICS_LOG, EVAL_LOG, WARM_START_LOG = "metrics.jsonl", "eval.jsonl", "warm_start.jsonl"
 KEEP_WEIGHTS = "pass --keep_weights to keep its weights and restart its open tasks"
+CHAT_TEMPLATE = "chat_template.jinja"
 _MANIFEST, _FLAGS = "run.json", "flags.txt"
 _LOGS = METRICS_LOG, EVAL_LOG, WARM_START_LOG
 
@@ -169,6 +170,14 @@ class RunFolder:
             if rows or name != WARM_START_LOG or (self.path / name).exists():
                 self._write_rows(name, rows)
         return aside
+
+    def keep_template(self, template: str | None) -> None:
+        """Stores the chat template that replaces the model's own, or that there is none."""
+        if template is not None:
+            self._write(CHAT_TEMPLATE, template)
+            return
+        with storage.writing(self.path):
+            (self.path / CHAT_TEMPLATE).unlink(missing_ok=True)
 
     def _replace_flags(self, text: str, step: int) -> None:
         """Writes `flags.txt`, and keeps a copy of one that differs and has trained some steps."""

@@ -13,7 +13,7 @@ from marsjax.store.checkpoint import Checkpoint
 from marsjax.store.checkpoint_folder import CheckpointConfig, CheckpointFolder
 from marsjax.store.damage import Damaged
 from marsjax.store.recovery import recovered_checkpoint
-from marsjax.store.run_folder import EVAL_LOG, existing_run, stored_flags
+from marsjax.store.run_folder import CHAT_TEMPLATE, EVAL_LOG, existing_run, stored_flags
 
 
 class SavedRun:
@@ -75,11 +75,16 @@ class SavedRun:
         console.warn(f"{problem}; trying another checkpoint")
         self._passed_over.add(step)
 
-    def source_model(self, checkpoint: Checkpoint, moved_to: str = "") -> Model:
-        """Returns the model that the run began from, after checking that it has not changed."""
+    def source_model(self, checkpoint: Checkpoint, moved_to: str = "", template: str = "") -> Model:
+        """Returns the model that the run began from, after checking that it has not changed.
+
+        It has the chat template in the file `template`, or else the one that the run trained with.
+        """
+        if not template and (self.path / CHAT_TEMPLATE).exists():
+            template = str(self.path / CHAT_TEMPLATE)
         name = moved_to or self.flags.get("model", "")
         try:
-            model = open_model(name)
+            model = open_model(name, template)
         except MarsjaxError as error:
             raise MarsjaxError(f"{error}; if it has moved, say where with --model") from error
         require(

@@ -6,7 +6,7 @@ import pytest
 
 from marsjax import Outage
 from marsjax.agents.toolbox import Toolbox
-from tests.support.servers import serve
+from tests.support.servers import completion, reasoning_model, serve
 
 
 def test_the_judge(monkeypatch):
@@ -27,3 +27,35 @@ def test_the_judge(monkeypatch):
     assert (request.path, request.json["model"]) == ("/v1/chat/completions", "m")
     assert request.headers["Authorization"] == "Bearer s3cret"
     assert "<|im_end|>" not in request.json["messages"][1]["content"]
+
+
+def judge_at(server):
+    return Toolbox(tools=(), judge_url=server.url, judge_model="m").functions["judge"]
+
+
+def test_a_reasoning_model_judges_and_sees_plain_text():
+    with serve(reasoning_model("right")) as server:
+        assert judge_at(server)("?", "Zürich, 東京, x < 5", ["Zürich"])
+    assert "Zürich, 東京, x < 5" in server.requests[-1].json["messages"][1]["content"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "verdict"),
+    [
+        ("Right. Both name Paris.", True),
+        ("**Verdict:** correct\n\nThey agree.", True),
+        ("Wrong: the right answer is Rome.", False),
+        ("Right, so I think that it is wrong.", None),
+        ("Right?", None),
+        ("The candidate is not right.", None),
+    ],
+)
+def test_a_verdict_may_have_a_reason(reply, verdict, monkeypatch):
+    monkeypatch.setattr("marsjax.services.service._LONGEST_PAUSE", 0)
+    answers = iter([completion("right")])
+    with serve(lambda request: next(answers, completion(reply))) as server:
+        try:
+            found = judge_at(server)("?", "a", ["b"])
+        except Outage:
+            found = None
+    assert found is verdict

@@ -2,17 +2,17 @@ import dataclasses
 
 import pytest
 
-from marsjax import MarsjaxError, Outage, Role
+from marsjax import MarsjaxError, Outage, Role, load
 from marsjax.rollout.scripted import ScriptedSampler, run_task
 from marsjax.services.endpoint import EndpointConfig
 from marsjax.systems.svc import SolverVerifierCorrector
 from tests.support.scripted import TASK, user
-from tests.support.servers import completion, serve
+from tests.support.servers import completion, reasoning_model, serve
 
 
 def sampler_with(server, role="solver"):
     sampler = ScriptedSampler(lambda role, prompt, sample_index: "Verdict: Correct")
-    endpoints = EndpointConfig((role,), (f"{server.url}/v1",), ("other",)).connect()
+    endpoints = EndpointConfig((role,), (f"{server.url}/v1",), ("other",)).connect({})
     sampler.rollout_config = dataclasses.replace(sampler.rollout_config, endpoints=endpoints)
     return sampler
 
@@ -58,6 +58,34 @@ def test_openings_stops_thinking_and_truncation(answer, text, thinking, truncate
     assert later["messages"][1:] == [{"role": "assistant", "content": text}, user("seen")]
 
 
+def test_a_reasoning_model_gets_the_settings_that_it_takes(capsys):
+    with serve(reasoning_model("4")) as server:
+        [turn], _, _ = run_task(
+            lambda ctx: ctx.generate(Role("solver", max_tokens=9), [user("?")]),
+            sampler_with(server),
+        )
+    assert turn.text == "4" and server.requests[-1].json["max_completion_tokens"] == 9
+    assert capsys.readouterr().err.count("takes no temperature") == 1
+
+
+def test_an_aborted_reply_is_an_outage(monkeypatch):
+    monkeypatch.setattr("marsjax.services.service._LONGEST_PAUSE", 0)
+    answers = iter([completion("hi")])
+    with serve(lambda request: next(answers, completion("4", "abort"))) as server:
+        result, _, _ = run_task(
+            lambda ctx: ctx.generate(Role("solver"), [user("?")]), sampler_with(server)
+        )
+    assert isinstance(result, Outage)
+
+
+def test_start_up_tries_the_roles_own_settings(unbroken):
+    def handle(request):
+        return completion("hi") if request.json["max_tokens"] < 12 else (400, {}, b"too long")
+
+    with serve(handle) as server, pytest.raises(MarsjaxError, match=r"start-up.*too long"):
+        load(unbroken[0], endpoint_roles="solver", endpoint_url=server.url, endpoint_model="m")
+
+
 def test_a_refused_request_is_an_outage_and_a_dead_server_is_found_at_the_start():
     answers = iter([completion("hi"), (400, {}, b"too long")])
     with serve(lambda request: next(answers, (404, {}, b""))) as server:
@@ -74,4 +102,4 @@ def test_a_refused_request_is_an_outage_and_a_dead_server_is_found_at_the_start(
 )
 def test_flags_that_do_not_go_together(settings):
     with pytest.raises(MarsjaxError, match="--endpoint_roles goes with"):
-        EndpointConfig(*settings).connect()
+        EndpointConfig(*settings).connect({})

@@ -102,8 +102,60 @@ def test_concurrency_is_bounded(service):
 
     with serve(handle) as server, concurrent.futures.ThreadPoolExecutor(6) as threads:
         shared = service(server, concurrency=2)
-        list(threads.map(lambda query: remote.retrieve(shared, query, 1), "abcdef"))
+        list(threads.map(lambda query: shared.ask("POST", "", dict, json=query), "abcdef"))
     assert max(running) == 2
+
+
+def test_a_retriever_gets_one_request_at_a_time_with_the_queries_that_wait(service):
+    busy = threading.Lock()
+
+    def handle(request):
+        if not busy.acquire(blocking=False):
+            return 500, {}, b""
+        time.sleep(0.2)
+        busy.release()
+        # As its reranker gives them.
+        return {"result": [[{"document": f'"t"\n{query}'}] for query in request.json["queries"]]}
+
+    queries = [str(number) for number in range(24)]
+    with serve(handle) as server, concurrent.futures.ThreadPoolExecutor(24) as threads:
+        shared = service(server, tries=1)
+        found = list(threads.map(lambda query: remote.retrieve(shared, query, 1), queries))
+        assert [hit["text"] for [hit] in found] == queries and len(server.requests) < 12
+        asked = len(server.requests)
+        assert remote.retrieve(shared, "7", 1) == found[7] and len(server.requests) == asked
+
+
+def test_connections_are_reused(service):
+    with serve(lambda request: GOOD, keep_alive=True) as server:
+        shared = service(server)
+        assert all(remote.retrieve(shared, query, 1) == FOUND for query in "abc")
+    assert len({request.client for request in server.requests}) == 1
+
+
+def test_a_refusal_shows_its_reason_without_the_key_and_a_lasting_one_stops_the_run(capsys):
+    reason = b'{"error": {"message": "The context length is 8, s3cret"}}'
+    with serve(lambda request: (400, {}, reason)) as server:
+        shared = Service("x", server.url, QUICK, None, {"Authorization": "Bearer s3cret"})
+        for _ in range(31):
+            with pytest.raises(Outage, match=r"HTTP 400 \(The context length is 8, \*\*\*\)"):
+                shared.ask("POST", "", dict)
+        with pytest.raises(MarsjaxError, match=r"32 in a row.*context length"):
+            shared.ask("POST", "", dict)
+    assert capsys.readouterr().err.count("context length is 8, ***") == 1
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        (400, {}, b'{"message": "Not enough credits", "statusCode": 400}'),
+        (429, {}, b'{"error": {"message": "No credits left", "code": "insufficient_quota"}}'),
+    ],
+)
+def test_a_lack_of_credit_stops_the_run_at_once(service, answer):
+    with serve(lambda request: answer) as server, pytest.raises(MarsjaxError, match="credits"):
+        remote.serper(service(server), "q", 3)
+    assert len(server.requests) == 1
 
 
 def test_only_a_lasting_outage_stops_the_run(service, monkeypatch):

@@ -9,11 +9,13 @@ import urllib.parse
 
 
 @contextlib.contextmanager
-def serve(handle, host="127.0.0.1"):
+def serve(handle, host="127.0.0.1", keep_alive=False):
     """`handle(request)` gives a body, or (status, headers, body). A body may be an iterator."""
     requests = []
 
     class Handler(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1" if keep_alive else "HTTP/1.0"
+
         def do_GET(self):
             url = urllib.parse.urlsplit(self.path)
             sent = self.rfile.read(int(self.headers.get("content-length", 0)))
@@ -21,6 +23,7 @@ def serve(handle, host="127.0.0.1"):
                 path=url.path,
                 query=dict(urllib.parse.parse_qsl(url.query)),
                 headers=self.headers,
+                client=self.client_address,
                 json=json.loads(sent) if sent else None,
             )
             requests.append(request)
@@ -31,6 +34,8 @@ def serve(handle, host="127.0.0.1"):
                 self.send_response(status)
                 for name, value in headers.items():
                     self.send_header(name, value)
+                if keep_alive:
+                    self.send_header("Content-Length", len(body))
                 self.end_headers()
                 for chunk in [body] if isinstance(body, bytes) else body:
                     self.wfile.write(chunk)
@@ -81,3 +86,20 @@ def pdf(pages):
 
 def completion(content, finish="stop", **more):
     return {"choices": [{"message": {"content": content, **more}, "finish_reason": finish}]}
+
+
+def reasoning_model(content):
+    """A handler that refuses the settings which OpenAI's reasoning models do."""
+    reasons = {
+        "max_tokens": "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.",
+        "temperature": "Unsupported value: 'temperature' does not support 0 with this model.",
+        "top_p": "Unsupported parameter: 'top_p' is not supported with this model.",
+    }
+
+    def handle(request):
+        for name, reason in reasons.items():
+            if name in request.json:
+                return 400, {}, {"error": {"message": reason, "param": name}}
+        return completion(content)
+
+    return handle

@@ -48,6 +48,23 @@ def test_serper_pages_and_keeps_its_key_to_itself(monkeypatch, tmp_path):
     assert files and not any("s3cret" in path.read_text() for path in files)
 
 
+def test_no_hits_is_an_empty_result_and_nine_hits_buy_no_second_page(tmp_path):
+    def handle(request):
+        if request.json is None:
+            return {"results": [], "unresponsive_engines": [["brave", "Suspended: CAPTCHA"]]}
+        hits = [{"link": str(number)} for number in range(9)]
+        return {"organic": hits} if request.json["q"] == "nine" else {"searchParameters": {}}
+
+    with serve(handle) as server:
+        service = Service("search", server.url, Limits(), ResultCache(tmp_path))
+        assert [len(remote.serper(service, query, 10)) for query in ("nine", "none")] == [9, 0]
+        assert len(server.requests) == 2
+        assert remote.searxng(service, "none", 10) == remote.searxng(service, "none", 10) == []
+        assert len(server.requests) == 4
+        with pytest.raises(MarsjaxError, match="finds nothing for a common word"):
+            _ = Toolbox(search_backend="searxng", search_url=server.url).functions
+
+
 def test_searxng(tmp_path):
     def handle(request):
         if request.query["q"] == "blocked" or request.query["pageno"] == "2":
@@ -57,7 +74,7 @@ def test_searxng(tmp_path):
     with serve(handle) as server:
         limits = Limits(seconds=20, tries=3, first_pause=0.01)
         service = Service("search", server.url, limits, ResultCache(tmp_path))
-        found = remote.searxng(service, "!!images :fr wow! a&b", 5, scholar=True)
+        found = remote.searxng(service, "!!images :fr wow! a&b", 15, scholar=True)
         with pytest.raises(Outage):
             remote.searxng(service, "blocked", 5)
     assert found == [{"title": "t", "text": "c", "source": "u"}]

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -15,33 +16,51 @@ Result = dict[str, Any]
 """One search result: its `title`, `text` and `source`, all strings."""
 
 SERPER_URL = "https://google.serper.dev"
-_MOST_PAGES = 10
+_PAGE_SIZE = 10
+
+
+class _NoHitsForNow(Exception):
+    """An empty result that must not be cached, since a suspended engine may come back."""
 
 
 def retrieve(service: Service, query: str, count: int) -> list[Result]:
-    """Returns the best `count` passages from a Search-R1 retrieval server."""
+    """Returns the best `count` passages from a Search-R1 retrieval server.
 
-    def read(answer: Any) -> list[Result]:
-        [hits] = answer["result"]
-        documents = [hit["document"] for hit in hits]
-        results = []
-        for document in documents:
-            title, text = split_contents(document["contents"])
-            results.append(_result(title, text, str(document.get("id", ""))))
-        return results
-
-    body = {"queries": [query], "topk": count, "return_scores": True}
+    Its GPU index cannot search concurrently, so queries are batched into one request at a time.
+    """
     path = "" if service.url.endswith("/retrieve") else "/retrieve"
-    return service.ask("POST", path, read, json=body)[:count]
+
+    def body(queries: list[str]) -> dict[str, Any]:
+        return {"queries": queries, "topk": count, "return_scores": True}
+
+    def send(queries: list[str]) -> list[list[Result]]:
+        def read(answer: Any) -> list[list[Result]]:
+            pairs = zip(queries, answer["result"], strict=True)
+            return [[_passage(hit["document"]) for hit in hits] for _, hits in pairs]
+
+        return service.send("POST", path, read, json=body(queries))
+
+    in_a_batch = functools.partial(service.batcher.run, count, query, send)
+    return service.cached(path, {"json": body([query])}, in_a_batch)[:count]
+
+
+def _passage(document: Any) -> Result:
+    """Returns a retriever's document, or the text that its reranker gives in place of one."""
+    if isinstance(document, str):
+        document = {"contents": document}
+    title, text = split_contents(document["contents"])
+    return _result(title, text, str(document.get("id", "")))
 
 
 def serper(service: Service, query: str, count: int, scholar: bool = False) -> list[Result]:
     """Returns up to `count` snippets from Serper: of the web, or of Google Scholar."""
 
     def read(answer: Any) -> list[Result]:
+        if answer.keys() & {"error", "message"}:
+            raise ValueError("an error")
         return [
             _result(hit.get("title"), hit.get("snippet"), hit.get("pdfUrl") or hit.get("link"))
-            for hit in answer["organic"]
+            for hit in answer.get("organic", ())  # which is left out if there are no hits
         ]
 
     path = "/scholar" if scholar else "/search"
@@ -56,8 +75,11 @@ def searxng(service: Service, query: str, count: int, scholar: bool = False) -> 
     """Returns up to `count` snippets from SearXNG: of the web, or of its science category."""
 
     def read(page: int, answer: Any) -> list[Result]:
-        if page == 1 and not answer["results"] and answer.get("unresponsive_engines"):
-            raise ValueError("the engines behind it failed, which is not the same as no results")
+        if not answer["results"] and (engines := answer.get("unresponsive_engines")):
+            # A usual instance always has some engine suspended, and the others were still asked.
+            if page == 1 and not all("suspended" in str(each).lower() for each in engines):
+                raise ValueError("an engine has just failed, which is not the same as no results")
+            raise _NoHitsForNow
         return [
             _result(hit.get("title"), hit.get("content"), hit.get("pdf_url") or hit.get("url"))
             for hit in answer["results"]
@@ -72,7 +94,10 @@ def searxng(service: Service, query: str, count: int, scholar: bool = False) -> 
 
     def ask(page: int) -> list[Result]:
         asked = {**fields, "pageno": page}
-        return service.ask("GET", path, functools.partial(read, page), params=asked)
+        try:
+            return service.ask("GET", path, functools.partial(read, page), params=asked)
+        except _NoHitsForNow:
+            return []
 
     return _paged(count, ask)
 
@@ -96,9 +121,12 @@ def with_pages(
 
 
 def _paged(count: int, ask: Callable[[int], list[Result]]) -> list[Result]:
-    """Returns up to `count` distinct results, asking for page after page until one adds none."""
+    """Returns up to `count` distinct results, from no more pages than that many would fill.
+
+    A page is often a hit or two short, and another would cost another credit.
+    """
     found: dict[str, Result] = {}
-    for page in range(1, _MOST_PAGES + 1):
+    for page in range(1, math.ceil(count / _PAGE_SIZE) + 1):
         on_page = {result["source"] or result["title"]: result for result in ask(page)}
         new = {key: result for key, result in on_page.items() if key not in found}
         found |= new
