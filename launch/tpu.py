@@ -3,8 +3,9 @@
     python launch/tpu.py --name=mars --zone=us-east5-b --type=v6e-32 --spot -- \\
         --flagfile=mars_8b --train_data=gs://bucket/tasks.jsonl --run_dir=gs://bucket/run
 
-Run it from the checkout. It needs only gcloud and git. Ctrl-C leaves the run going, and the same
-command attaches to it again. The slice costs money until you delete it.
+Run it from the checkout. It needs gcloud and git, and marsjax's own packages to check the flags
+and send local files. Ctrl-C leaves the run going, and the same command attaches to it again. The
+slice costs money until you delete it.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import sys
 import tarfile
 import tempfile
 import time
+import uuid
 from pathlib import Path
 
 RUNTIMES = {
@@ -27,58 +29,38 @@ RUNTIMES = {
 KEYS = ("HF_TOKEN", "SERPER_API_KEY", "JUDGE_API_KEY")
 # The states of a queued resource that has to be deleted and requested again.
 LOST = ("SUSPENDED", "FAILED")
-SAVED_ON_SIGTERM = "143"
-MARK = "marsjax-state:"  # starts the line on which a worker reports its state
+# A worker's states after its host was shut down: restarted since, or ended by SIGTERM or SIGKILL.
+INTERRUPTED = {"idle", "143", "137"}
+STEADY_SECONDS = 3600  # a run that lasts this long has recovered from its restarts
+MARK = "marsjax-state:"  # starts the line on which poll.sh reports a worker's state
+SCRIPTS = Path(__file__).with_name("tpu_worker")
 CALL_SECONDS = 1800  # a preemption can leave ssh hanging
 TRIES = 3
-
-# A TPU VM's own Python is too old, so uv brings one.
-INSTALL = """set -e
-chmod 600 marsjax-upload/keys
-rm -rf marsjax && mkdir marsjax && tar -xzf marsjax-upload/code.tar.gz -C marsjax
-apt='sudo apt-get -qq -y -o DPkg::Lock::Timeout=600'  # a new VM is busy with its own upgrades
-command -v bwrap || { $apt update && $apt install bubblewrap; }
-python3 -m pip install --quiet --user uv
-test -d marsjax-venv || python3 -m uv venv --quiet --python 3.12 marsjax-venv
-cd marsjax
-python3 -m uv pip install --quiet --python ../marsjax-venv -c constraints.txt -e '.[tpu]'
-"""
-# Starts training in the background. Its process id, log and exit status go to files.
-START = """rm -f marsjax.status marsjax.shown
-(
-  . marsjax-upload/keys
-  cd marsjax
-  nohup sh -c '../marsjax-venv/bin/python -u launch/train.py "$@"; echo $? > ../marsjax.status' \\
-    marsjax {flags} > ../marsjax.log 2>&1 < /dev/null &
-  echo $! > ../marsjax.pid
-)
-"""
-# Prints the new lines of process 0's log, and then the worker's state.
-# JAX numbers the processes by the chips' places, so each worker's log says whether it is 0's.
-POLL = f"""if test -s marsjax.status; then state=$(cat marsjax.status)
-elif grep -qs launch/train.py "/proc/$(cat marsjax.pid 2> /dev/null)/cmdline"; then state=running
-else state=$(cat marsjax.status 2> /dev/null || echo idle); fi
-if grep -qs '^process 0 of' marsjax.log || ! grep -qs '^process [0-9]* of' marsjax.log; then
-  lines=$(cat marsjax.log 2> /dev/null | wc -l) shown=$(cat marsjax.shown 2> /dev/null || echo 0)
-  head -n "$lines" marsjax.log 2> /dev/null | tail -n "+$((shown + 1))"
-  echo "$lines" > marsjax.shown
-else case "$state" in running | 0 | 143) ;; *) tail -n 3 marsjax.log ;; esac; fi
-echo "{MARK}$state"
-"""
 
 
 class Slice:
     """A TPU slice, as a queued resource that is driven through gcloud."""
 
-    def __init__(self, options: argparse.Namespace) -> None:
+    def __init__(self, options: argparse.Namespace, files: dict[Path, Path]) -> None:
+        """`files` are sent with the code, each to its place in a worker's checkout."""
         self.options = options
+        self.requests = 0
+        """How many times this launcher has requested the slice."""
+        self._files = files
+        self._is_ours = False  # whether this launcher has requested it, or seen it active
+        self._workers = 0
+
+    def command(self, group: str, verb: str, *words: str) -> list[str]:
+        """Returns the command line of `gcloud compute tpus <group> <verb>` in this zone."""
+        options = self.options
+        track = [options.track] if options.track else []
+        project = [f"--project={options.project}"] if options.project else []
+        place = [f"--zone={options.zone}", *project]
+        return ["gcloud", *track, "compute", "tpus", group, verb, *words, *place]
 
     def gcloud(self, group: str, verb: str, *words: str) -> subprocess.CompletedProcess[str]:
         """Runs `gcloud compute tpus <group> <verb>`, or only prints it in a dry run."""
-        place = [f"--zone={self.options.zone}", "--quiet"]
-        if self.options.project:
-            place.append(f"--project={self.options.project}")
-        command = ["gcloud", "compute", "tpus", group, verb, *words, *place]
+        command = [*self.command(group, verb, *words), "--quiet"]
         if self.options.dry_run:
             print(shlex.join(command))
             return subprocess.CompletedProcess(command, 0, "", "")
@@ -89,17 +71,29 @@ class Slice:
         except subprocess.TimeoutExpired:
             return subprocess.CompletedProcess(command, 1, "", "it timed out")
 
-    def on_workers(self, script: str) -> subprocess.CompletedProcess[str]:
-        """Runs a shell script on every worker, over ssh."""
-        how = "--worker=all", f"--command={script}", "--ssh-flag=-oServerAliveInterval=30"
-        return self.gcloud("tpu-vm", "ssh", self.options.name, *how)
+    def on_workers(self, script: str, *arguments: str) -> subprocess.CompletedProcess[str]:
+        """Runs one of the workers' scripts on every worker, over ssh."""
+        text = f"set -- {shlex.join(arguments)}\n{(SCRIPTS / script).read_text()}"
+        how = "--worker=all", f"--command={text}", "--ssh-flag=-oServerAliveInterval=30"
+        return self.gcloud("tpu-vm", "ssh", self.options.name, *how, *self.options.ssh_flag)
 
     def state(self) -> str:
-        """Returns the state of the queued resource, or "" if there is no such slice."""
-        found = self.gcloud(
-            "queued-resources", "describe", self.options.name, "--format=value(state.state)"
-        )
-        return "" if "NOT_FOUND" in found.stderr else checked(found).stdout.strip()
+        """Returns the state of the queued resource, or "" if there is no such slice.
+
+        It exits if the user has deleted the slice, which must not be rented again.
+        """
+        fields = "--format=value(state.state,state.stateInitiator)"
+        found = self.gcloud("queued-resources", "describe", self.options.name, fields)
+        words = [] if "NOT_FOUND" in found.stderr else checked(found).stdout.split()
+        state, initiator, *_ = [*words, "", ""]
+        is_suspended_by_user = state.startswith("SUSPEND") and initiator == "USER"
+        if state == "ACTIVE":
+            self._is_ours = True
+        elif initiator == "SERVICE" and state in ("SUSPENDING", "SUSPENDED", "DELETING"):
+            self._is_ours = False
+        elif self._is_ours and (is_suspended_by_user or state in ("DELETING", "")):
+            sys.exit("the slice was deleted by a user, so no other is requested")
+        return state
 
     def acquire(self) -> None:
         """Waits until the slice is active. It requests one if there is none, or it was lost."""
@@ -108,6 +102,7 @@ class Slice:
             if state == "FAILED" and queued:
                 sys.exit("error: the request failed; `queued-resources describe` says why")
             if state in LOST:
+                self._is_ours = False
                 checked(self.gcloud("queued-resources", "delete", options.name, "--force"))
             if state in (*LOST, ""):
                 self.create()
@@ -129,23 +124,39 @@ class Slice:
             flags.append("--spot")
         flags += options.create_flag
         checked(self.gcloud("queued-resources", "create", options.name, *flags))
+        self._is_ours = True
+        self.requests += 1
 
     def start(self) -> None:
         """Uploads the code, installs it and starts training, on every worker."""
         print("installing on every worker", flush=True)
         with tempfile.TemporaryDirectory() as temporary:
-            upload = pack_upload(Path(temporary, "marsjax-upload"))
-            target = f"{self.options.name}:"
-            checked(self.gcloud("tpu-vm", "scp", "--recurse", str(upload), target, "--worker=all"))
-        checked(self.on_workers(INSTALL))
-        checked(self.on_workers(START.format(flags=shlex.join(self.options.flags))))
+            folder = Path(temporary, "marsjax-upload")
+            pack_upload(folder, self._files, self.options.requirements)
+            self._upload(folder)
+        checked(self.on_workers("install.sh"))
+        checked(self.on_workers("start.sh", uuid.uuid4().hex, *self.options.flags))
+
+    def _upload(self, folder: Path) -> None:
+        def copy(worker: object) -> subprocess.CompletedProcess[str]:
+            words = "--recurse", str(folder), f"{self.options.name}:", f"--worker={worker}"
+            return self.gcloud("tpu-vm", "scp", *words, *self.options.ssh_flag)
+
+        result = copy("all")
+        if "SSH agent" not in result.stderr:
+            checked(result)
+            return
+        # gcloud copies to several workers at once only if its key is in ssh-agent.
+        for worker in range(self._workers):
+            checked(copy(worker))
 
     def poll(self) -> set[str]:
         """Prints what is new in process 0's log, and returns the workers' states.
 
         A state is "running", "idle", "unreachable" or an exit status.
         """
-        result, states = self.on_workers(POLL), set()
+        result, states = self.on_workers("poll.sh"), set()
+        self._workers = result.stdout.count(MARK)
         for line in result.stdout.splitlines():
             if line.startswith(MARK):
                 states.add(line.removeprefix(MARK))
@@ -167,10 +178,11 @@ def checked(result: subprocess.CompletedProcess[str]) -> subprocess.CompletedPro
     return result
 
 
-def pack_upload(folder: Path) -> Path:
-    """Makes `folder`, with what the workers need, and returns it.
+def pack_upload(folder: Path, files: dict[Path, Path], requirements: Path | None) -> None:
+    """Makes `folder`, with what the workers need.
 
-    That is the files that git does not ignore, and the keys, which a command line would expose.
+    That is the files that git does not ignore, those that the flags name, the user's requirements,
+    and the keys, which a command line would expose.
     """
     listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     names = subprocess.run(listing, capture_output=True, check=True).stdout.split(b"\0")
@@ -178,17 +190,37 @@ def pack_upload(folder: Path) -> Path:
     with tarfile.open(folder / "code.tar.gz", "w:gz") as archive:
         for name in filter(os.path.isfile, map(os.fsdecode, names)):
             archive.add(name)
+        for place, file in files.items():
+            archive.add(file, place)
+    (folder / "requirements.txt").write_bytes(requirements.read_bytes() if requirements else b"")
     lines = (f"export {key}={shlex.quote(os.environ[key])}\n" for key in KEYS if key in os.environ)
     (folder / "keys").write_text("".join(lines))
-    return folder
+
+
+def checked_flags(flags: list[str], is_dry_run: bool) -> tuple[list[str], dict[Path, Path]]:
+    """Returns train's flags for the workers, and the local files that they name. Faults exit."""
+    sys.path.insert(0, os.getcwd())
+    try:
+        from marsjax import MarsjaxError
+        from marsjax.commands.preflight import prepare
+    except ImportError as error:
+        message = "the flags are not checked, and only the checkout is sent"
+        print(f"warning: {error}, so {message}", file=sys.stderr)
+        return flags, {}
+    try:
+        return prepare(flags, is_dry_run)
+    except MarsjaxError as error:
+        sys.exit(f"error: {error}")
 
 
 def supervise(tpu: Slice) -> int:
     """Keeps the run going through preemptions, and returns its exit status.
 
-    It returns once the run ends on a slice that is still there.
+    It returns once the run ends on a slice that is still there, or is interrupted on one slice
+    more than `--max_restarts` times in a row.
     """
-    options, failures = tpu.options, 0
+    options, failures, restarts = tpu.options, 0, 0
+    requests = tpu.requests
     while True:
         try:
             tpu.acquire()
@@ -207,9 +239,15 @@ def supervise(tpu: Slice) -> int:
         failures = 0
         if options.dry_run:
             return 0
+        started = time.monotonic()
         status = watch(tpu)
         if status is not None:
             return status
+        has_recovered = tpu.requests > requests or time.monotonic() - started > STEADY_SECONDS
+        restarts, requests = 1 if has_recovered else restarts + 1, tpu.requests
+        if restarts > options.max_restarts:
+            print(f"error: the run was interrupted {restarts} times in a row", file=sys.stderr)
+            return 1
         print("the run was preempted, and will resume, on a new slice if need be", flush=True)
 
 
@@ -217,9 +255,11 @@ def watch(tpu: Slice) -> int | None:
     """Follows the run to its end, and returns its exit status, or None if it was preempted."""
     while (states := tpu.poll()) != {"0"}:
         time.sleep(tpu.options.poll_seconds)
-        if not alive(tpu) or states == {SAVED_ON_SIGTERM}:
+        if not alive(tpu):
             return None
         if not states & {"running", "unreachable"}:
+            if states & INTERRUPTED:  # the other hosts then fail, for want of that one
+                return None
             print("error: the run failed; each worker has a marsjax.log", file=sys.stderr)
             return 1
     return 0
@@ -246,6 +286,11 @@ def main() -> int:
     parser.add_argument("--runtime", default="", help="by default, the type's usual one")
     parser.add_argument("--spot", action="store_true")
     parser.add_argument("--create_flag", action="append", default=[], help="for gcloud's create")
+    parser.add_argument("--ssh_flag", action="append", default=[], help="for gcloud's ssh and scp")
+    parser.add_argument("--track", choices=("alpha", "beta"), help="gcloud's release track")
+    parser.add_argument("--requirements", type=Path, help="a file of more packages to install")
+    parser.add_argument("--max_restarts", type=int, default=5, help="in a row, on one slice")
+    parser.add_argument("--skip_check", action="store_true", help="send only the checkout")
     parser.add_argument("--poll_seconds", type=float, default=60)
     parser.add_argument("--dry_run", action="store_true", help="print gcloud's commands instead")
     parser.add_argument("flags", nargs="+", help="train's, after --")
@@ -257,16 +302,22 @@ def main() -> int:
         parser.error("train needs --run_dir=gs://..., since a slice's disks go with it")
     if not Path("launch/train.py").exists():
         parser.error("run this from the top of the checkout")
+    if options.requirements and not options.requirements.is_file():
+        parser.error(f"--requirements={options.requirements}: no such file")
+    files: dict[Path, Path] = {}
+    if not options.skip_check:
+        options.flags, files = checked_flags(options.flags, options.dry_run)
+    tpu = Slice(options, files)
     try:
-        return supervise(Slice(options))
+        return supervise(tpu)
     except (GcloudFailed, OSError, subprocess.CalledProcessError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
     finally:
-        delete = f"gcloud compute tpus queued-resources delete {options.name} --force"
-        print(f"To stop paying for the slice: {delete} --zone={options.zone}", file=sys.stderr)
+        delete = tpu.command("queued-resources", "delete", options.name, "--force")
+        print(f"To stop paying for the slice: {shlex.join(delete)}", file=sys.stderr)
 
 
 if __name__ == "__main__":

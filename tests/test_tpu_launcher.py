@@ -2,11 +2,14 @@
 
 import json
 import os
+import subprocess
 import sys
 
 import pytest
 
 from tests.support.commands import ROOT, run_script
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the workers' scripts read /proc")
 
 ARGUMENTS = "--name=mars", "--zone=z", "--type=v6e-16", "--spot", "--poll_seconds=0.1"
 FLAGS = "--run_dir=gs://bucket/run", "--solver_stop=a b; $(touch x) '"
@@ -28,34 +31,46 @@ elif verb == "create":
 elif verb == "delete":
     state.unlink()
     list(map(shutil.rmtree, workers))
-elif state.read_text() != "ACTIVE" or (root / "calls").read_text().count("ssh") == 1:
+elif not state.exists() or state.read_text() != "ACTIVE":
+    sys.exit("unreachable")
+elif (root / "calls").read_text().count("ssh") == 1:
     sys.exit("unreachable")
 elif verb == "scp":
-    for worker in workers:
-        shutil.copytree(words[1], worker / "marsjax-upload", dirs_exist_ok=True)
+    if words[3] == "--worker=all":
+        sys.exit("SSH Key is not present in the SSH agent.")
+    worker = workers[int(words[3][-1])]
+    shutil.copytree(words[1], worker / "marsjax-upload", dirs_exist_ok=True)
+    shutil.unpack_archive(worker / "marsjax-upload/code.tar.gz", worker / "marsjax")
 elif "pip install" not in (script := words[2].removeprefix("--command=")):
-    for worker in workers:
+    for worker in workers * (2 if "nohup" in script else 1):  # as if the connection had dropped
         subprocess.run(["bash", "-c", script], cwd=worker, check=True, env={"PATH": "/bin"})
 """
+# Process 0 meets the next of the test's fates at each start.
 TRAIN = """
-import json, os, pathlib, sys
+import json, os, pathlib, signal, sys, time
 root, index = pathlib.Path.cwd().parents[1], 1 - int(pathlib.Path.cwd().parent.name[-1])
 print(f"process {index} of 2")
-if "--warned" in sys.argv and (root / "calls").read_text().count("scp") == 2:
-    sys.exit(143)  # SIGTERM, on a slice that is still there
 if index == 0:
-    print(json.dumps([sys.argv[3:], os.environ.get("SERPER_API_KEY")]))
-    if not (root / "preempted").exists():
-        (root / "preempted").touch()
-        (root / "state").write_text("SUSPENDED")
-        sys.exit(9)
-    sys.exit(int("--fail" in sys.argv))
+    print(json.dumps([sys.argv[3:], os.environ.get("SERPER_API_KEY")]), flush=True)
+    fate, *later = json.loads((root / "fates").read_text())
+    (root / "fates").write_text(json.dumps(later))
+    if fate == "gone":
+        (root / "state").unlink()
+    elif fate.startswith("SUSPEND"):
+        (root / "state").write_text(fate)
+    elif fate == "reboot":
+        os.kill(os.getppid(), signal.SIGKILL)
+    elif fate == "shutdown":
+        os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(1)
+        print("saved")
+    sys.exit({"done": 0, "shutdown": 143}.get(fate, 1))
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the workers' scripts read /proc")
-@pytest.mark.parametrize("more", [(), ("--fail",), ("--warned",)])
-def test_a_preempted_run_resumes_and_a_failed_one_does_not(more, tmp_path, monkeypatch):
+@pytest.fixture
+def launch(tmp_path, monkeypatch):
+    """Returns the launcher's result, and the verbs that gcloud was given."""
     (tmp_path / "venv/bin").mkdir(parents=True)
     (tmp_path / "train.py").write_text(TRAIN)
     python = f'#!/bin/sh\nexec {sys.executable} {tmp_path}/train.py "$@"'
@@ -64,23 +79,103 @@ def test_a_preempted_run_resumes_and_a_failed_one_does_not(more, tmp_path, monke
         (tmp_path / path).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setenv("SERPER_API_KEY", "s3 'cret")
-    result = run_script("launch/tpu.py", *ARGUMENTS, "--", *FLAGS, *more, cwd=ROOT, timeout=60)
-    assert result.returncode == ("--fail" in more), result.stderr
-    calls = (tmp_path / "calls").read_text().split()
+
+    def run(fates, options=("--skip_check",), flags=()):
+        (tmp_path / "fates").write_text(json.dumps(fates))
+        (tmp_path / "calls").touch()
+        words = *ARGUMENTS, *options, "--", *FLAGS, *flags
+        result = run_script("launch/tpu.py", *words, cwd=ROOT, timeout=180)
+        assert (tmp_path / "fates").read_text() == "[]", result.stderr
+        return result, (tmp_path / "calls").read_text().split()
+
+    return run
+
+
+@pytest.mark.parametrize("last", ["done", "fail"])
+def test_a_preempted_run_resumes_and_a_failed_one_does_not(launch, last):
+    result, calls = launch(["SUSPENDED\tSERVICE", last])
+    assert result.returncode == (last == "fail"), result.stderr
     assert [c for c in calls if c in ("create", "delete")] == ["create", "delete", "create"]
     assert calls[calls.index("ssh") + 1] == "describe"  # nothing is started blind
     shown = result.stdout.rpartition("preempted")[2]
-    assert shown.count(json.dumps([[*FLAGS, *more], "s3 'cret"])) == 1
+    assert shown.count(json.dumps([[*FLAGS], "s3 'cret"])) == 1
     assert "process 0 of 2" in shown and "process 1 of 2" not in shown
+
+
+def test_a_hosts_restart_resumes_the_run_once_it_has_saved(launch):
+    result, calls = launch(["shutdown", "reboot", "done"])
+    assert result.returncode == 0 and calls.count("create") == 1
+    assert result.stdout.index("saved") < result.stdout.index("preempted")
+
+
+def test_restarts_are_bounded(launch):
+    result, _ = launch(["reboot"] * 2, ("--skip_check", "--max_restarts=1"))
+    assert result.returncode == 1 and "interrupted 2 times in a row" in result.stderr
+
+
+@pytest.mark.parametrize("fate", ["gone", "SUSPENDED\tUSER"])
+def test_a_slice_that_the_user_deletes_is_not_rented_again(launch, fate):
+    result, calls = launch([fate], ("--skip_check", "--project=p"))
+    assert result.returncode == 1 and calls.count("create") == 1
+    assert "deleted by a user" in result.stderr and "--force --zone=z --project=p" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [("--lerning_rate=3", "did you mean --learning_rate"), ("--train_data=no.csv", "no.csv")],
+)
+def test_a_mistake_in_the_flags_rents_nothing(launch, flag, cause):
+    result, calls = launch([], (), ["--model=tiny", flag])
+    assert result.returncode == 1 and cause in result.stderr and not calls
+
+
+def test_local_tasks_code_and_requirements_reach_the_workers(launch, tmp_path):
+    (mine := tmp_path / "mine").mkdir()
+    files = {
+        "a.jsonl": '{"question": "?", "answer": 1}',
+        "its_helper.py": "",
+        "grader.py": "import its_helper\ndef grade(text, answers): return 1",
+        "run.flags": f"--train_data=arithmetic,{mine}/*.jsonl\n--grader={mine}/grader.py:grade",
+        "requirements.txt": "reasoning-gym",
+    }
+    for name, text in files.items():
+        (mine / name).write_text(text)
+    options = [f"--requirements={mine}/requirements.txt"]
+    result, _ = launch(["done"], options, ["--model=tiny", f"--flagfile={mine}/run.flags"])
+    [shown] = [line for line in result.stdout.splitlines() if line.startswith("[[")]
+    flags = dict(flag.split("=", 1) for flag in json.loads(shown)[0])
+    assert flags["--train_data"] == f"arithmetic,.sent{mine}/*.jsonl" and "--flagfile" not in flags
+    assert flags["--grader"] == f".sent{mine}/grader.py:grade"
+    sent = {path.name for path in (tmp_path / f"worker1/marsjax/.sent{mine}").iterdir()}
+    assert sent == {"a.jsonl", "its_helper.py", "grader.py"}
+    assert (tmp_path / "worker1/marsjax-upload/requirements.txt").read_text() == "reasoning-gym"
+
+
+@pytest.mark.parametrize(("locked", "status"), [(2, 0), (99, 1)])
+def test_installing_waits_out_apts_lock_and_never_goes_on_without_the_sandbox(
+    tmp_path, locked, status
+):
+    (tmp_path / "marsjax-upload").mkdir()
+    (tmp_path / "marsjax-upload/keys").touch()
+    stand_ins = f"""
+    command() {{ test -e installed; }}
+    sudo() {{ echo >> tries; test "$(wc -l < tries)" -gt {locked} && touch installed; }}
+    sleep() {{ :; }}; tar() {{ :; }}; python3() {{ echo "$@"; }}
+    """
+    script = stand_ins + (ROOT / "launch/tpu_worker/install.sh").read_text()
+    result = subprocess.run(["bash", "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == status and ("uv pip install" in result.stdout) == (status == 0)
 
 
 def test_a_dry_run_prints_each_step_and_no_key(monkeypatch):
     monkeypatch.setenv("SERPER_API_KEY", "s3cret")
-    result = run_script("launch/tpu.py", *ARGUMENTS, "--dry_run", "--", *FLAGS, cwd=ROOT)
+    options = "--dry_run", "--track=alpha", "--ssh_flag=--tunnel-through-iap"
+    result = run_script("launch/tpu.py", *ARGUMENTS, *options, "--", *FLAGS, cwd=ROOT)
     assert result.returncode == 0 and "s3cret" not in result.stdout
     for step in (
-        "queued-resources create mars",
+        "gcloud alpha compute tpus queued-resources create mars",
         "v2-alpha-tpuv6e --spot",
+        "--worker=all --tunnel-through-iap",
         "--python 3.12",
         "nohup",
     ):

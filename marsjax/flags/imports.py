@@ -78,7 +78,12 @@ def name_of(function: Any) -> str:
 
 
 def own_code(system: System) -> list[str]:
-    """Returns the text of the user's files that a system's scores may depend on.
+    """Returns the text of each of `own_files`, in an order that their places do not change."""
+    return sorted(file.read_text(errors="replace") for file in own_files(system))
+
+
+def own_files(system: System) -> list[Path]:
+    """Returns the user's files that a system's scores may depend on.
 
     Those are the files that define the system or a function in its fields, and the imported
     modules in the same folders.
@@ -90,7 +95,7 @@ def own_code(system: System) -> list[str]:
     imported = _user_files(sys.modules.copy().values())
     files = defining | {file for file in imported if file.parent in folders}
     # A module from a zip archive has a path, but no file there.
-    return sorted(file.read_text(errors="replace") for file in files if file.is_file())
+    return [file for file in files if file.is_file()]
 
 
 def _user_files(modules: Iterable[Any]) -> set[Path]:
