@@ -64,7 +64,8 @@ def test_two_processes_match_one(system, tmp_path, monkeypatch):
     for name in ("metrics.jsonl", "eval.jsonl"):
         rows = (read_rows(tmp_path / run / name) for run in ("run", "one"))
         for ours, theirs in zip(*rows, strict=True):
-            untimed = [key for key in theirs if "second" not in key]
+            # That digest covers the modules imported from the tool's folder, of which we have more.
+            untimed = [key for key in theirs if "second" not in key and key != "scoring"]
             assert [ours[key] for key in untimed] == pytest.approx(
                 [theirs[key] for key in untimed], abs=1e-5
             )

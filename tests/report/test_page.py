@@ -66,7 +66,9 @@ def svc_tree(task_id, text="", question=TASK.question):
         verdict = f"{text}\nVerdict: {['Correct', 'Incorrect'][sample_index]}"
         return verdict if role == "verifier" else f"{'45'[sample_index]} {text}"
 
-    system = SolverVerifierCorrector(grader=first_word, group_size=2, rounds=1, picks=1)
+    system = SolverVerifierCorrector(
+        grader=first_word, group_size=2, rounds=1, picks=1, picking="adaptive"
+    )
     return records(system, script, task_id, question)
 
 

@@ -77,7 +77,9 @@ def test_the_profiler_traces_one_step(unbroken, tmp_path):
 
 @pytest.mark.parametrize("role", ROLES)
 def test_each_role_alone_gives_a_gradient(role, tmp_path):
-    train(tmp_path, f"--train_roles={role}", "--steps=1", "--groups_per_update=2", "--eval_data=")
+    # The default picking gives no weight to a Verifier that is shown only wrong solutions.
+    flags = "--steps=1", "--groups_per_update=2", "--eval_data=", "--picking=adaptive"
+    train(tmp_path, f"--train_roles={role}", *flags)
     [row] = read_rows(tmp_path / "metrics.jsonl")
     assert [name for name in row if name.startswith("trained_tokens")] == [f"trained_tokens/{role}"]
     assert row["grad_norm"] > 0
@@ -134,7 +136,11 @@ def test_several_non_finite_updates_in_a_row_stop_the_run(tmp_path):
     )
     device = training.engine.worker.learning
     add_gradient = device.add_gradient
-    device.add_gradient = lambda b: add_gradient(b._replace(temperature=b.temperature * np.nan))
+
+    def add_nan(batch, supervised):
+        return add_gradient(batch._replace(temperature=batch.temperature * np.nan), supervised)
+
+    device.add_gradient = add_nan
     with pytest.raises(MarsjaxError, match="3 updates in a row had a non-finite gradient"):
         training.run()
     assert [row["loss"] for row in read_rows(tmp_path / "metrics.jsonl")] == [None] * 3

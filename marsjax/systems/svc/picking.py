@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-STRATEGIES = ("weighted", "adaptive", "balanced", "random")
+STRATEGIES = ("adaptive", "balanced", "random", "weighted")
 
 
 def pick(
