@@ -24,7 +24,8 @@ class Choices(NamedTuple):
     def added_to(self, question: str) -> str:
         """Returns the question with a lettered line for each choice, unless it has them."""
         lettered = list(zip(_LETTERS, self.texts, strict=False))
-        if re.search(r"\bB[).:]", question) and all(text in question for text in self.texts):
+        patterns = (rf"\b{letter}[).:]\s*{re.escape(text)}" for letter, text in lettered)
+        if all(re.search(pattern, question) for pattern in patterns):
             return question
         lines = "\n".join(f"{letter}. {text}" for letter, text in lettered)
         return f"{question}\n\n{lines}"
@@ -38,21 +39,32 @@ class Choices(NamedTuple):
         """
         if self.are_numbers:
             is_integer = None
+        index = self._index_of_text(answer)
         label = answer.strip("(). ").upper()
         if label in self.labels:
+            if index not in (None, self.labels.index(label)):
+                note("with an answer that is read as a label, though it is also a choice's text")
             return [_LETTERS[self.labels.index(label)]]
-        is_text = answer in self.texts
-        if answer.isdecimal() and (is_integer or not is_text):
+        if answer.isdecimal() and (index is None or (is_integer and int(answer) < len(self.texts))):
             return [self._letter_at(int(answer))]
-        if not is_text:
+        if index is None:
             note("with an answer that is none of the choices")
             return [answer]
-        index = self.texts.index(answer)
         may_be_index = is_integer is None and answer.isdecimal() and int(answer) < len(self.texts)
         if may_be_index and int(answer) != index:
             raise Unusable(f"the answer {answer} could be a choice's text or its index")
         is_letter = len(answer) == 1 and answer.isalpha()
         return [_LETTERS[index]] if is_letter else [_LETTERS[index], answer]
+
+    def _index_of_text(self, answer: str) -> int | None:
+        """Returns the choice that an answer spells out, in any case or after its own letter."""
+        if answer in self.texts:
+            return self.texts.index(answer)
+        for index, text in enumerate(self.texts):
+            pattern = rf"(?:\(?{_LETTERS[index]}[).:] ?)?{re.escape(text)}"
+            if re.fullmatch(pattern, answer, re.IGNORECASE):
+                return index
+        return None
 
     def _letter_at(self, index: int) -> str:
         if index == len(self.texts):  # then every other row's index would be read one too high
@@ -80,11 +92,15 @@ def choices_in(value: Any) -> Choices | None:
         value, labels = [item["text"] for item in value], [item.get("label") for item in value]
     if any(isinstance(item, list | dict) or item is None for item in value):
         return None
-    texts = [answer_text(item) or str(item).strip() for item in value]
+    texts = [_choice_text(item) for item in value]
     if not isinstance(labels, list) or len(labels) != len(texts) or None in labels:
         labels = _LETTERS[: len(texts)]
     are_numbers = not any(isinstance(item, str) for item in value)
     return Choices(_without_labels(texts), [str(label).upper() for label in labels], are_numbers)
+
+
+def _choice_text(item: Any) -> str:
+    return item.strip() if isinstance(item, str) else answer_text(item) or str(item)
 
 
 def _without_labels(texts: list[str]) -> list[str]:

@@ -12,7 +12,13 @@ from typing import Any, NamedTuple
 from marsjax.data import templates
 from marsjax.data.choices import Choices, choices_in
 from marsjax.data.questions import question_text, system_message
-from marsjax.data.references import answer_text, answer_texts, boxed_answer, marked_answer
+from marsjax.data.references import (
+    answer_text,
+    answer_texts,
+    boxed_answer,
+    marked_answer,
+    stored_list,
+)
 from marsjax.data.tables import Cells, Wanted, folded, unpacked
 from marsjax.data.text import Unusable, swallowed_command
 from marsjax.records import Task
@@ -27,7 +33,8 @@ _ANSWERS = (
 _KEPT_COLUMNS = set(map(folded, _RARER_ANSWERS))
 _ALIASES = ("answer_aliases",)
 _CHOICES = ("choices", "options")
-_CHOICE_COLUMNS = ("{}", "option_{}", "option{}", "choice_{}")  # each with a, b, c and so on
+_CHOICE_COLUMNS = ("{}", "option_{}", "option{}", "choice_{}", "op{}")  # with a, b, c...
+_CHOICE_LIKE = re.compile(r"(?:op|option|choice)_?[b2]")
 _STORIES = ("body", "story")
 # With choices these are what is asked about. Without, they may be what a search should find.
 _PASSAGES = ("passage", "article", "context")
@@ -64,6 +71,9 @@ class _Fields(NamedTuple):
     """One field that holds all the choices, or a field for each."""
     stories: list[_Field]
     passages: list[_Field]
+    is_question_named: bool
+    """Whether the user has named the question's field, so that nothing goes before it."""
+    seems_to_have_choices: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +114,7 @@ class Layout:
             if not _blank(_value(row, field)):
                 note("skipped for an image")
                 return None
-        choices = None if self._template_names else _choices(row, fields.choices)
+        choices = None if self._template_names else _choices(row, fields)
         used: list[_Field] = []
         answers: tuple[str, ...] = ()
         if fields.answers:
@@ -160,20 +170,29 @@ class Layout:
             answers = _required(self._answer_names, keys)
         else:
             answers = _present(self._answer_names, keys)
+        if not self._format.answer_names and not _choice_fields(keys):
+            answers = [field for field in answers if folded(field.name) != "correct"]  # a flag
+            if self._format.require_answers and not answers:
+                _required(_ANSWERS[:-1], keys, _HINT + _NO_REFERENCE_HINT)
         if self._format.answer_names and not answers[0].path:
             del answers[1:]  # later names are for other files, not for gaps
         taken = {field.key for field in (*questions.values(), *answers)}
         others = [key for key in keys if key not in taken]
         is_alpaca = any(folded(field.key) == "input" for field in questions.values())
+        stories = _present((*_STORIES, "instruction") if is_alpaca else _STORIES, others)
+        choices, names = _choice_fields(others), [folded(str(key)) for key in others]
+        is_named = bool(self._format.question_names)
         return _Fields(
             keys,
             questions,
             answers,
             images=_present(_IMAGES, keys),
             aliases=_present(_ALIASES, others),
-            choices=_choice_fields(others),
-            stories=_present((*_STORIES, "instruction") if is_alpaca else _STORIES, others),
-            passages=_present(_PASSAGES, others),
+            choices=choices,
+            stories=[] if is_named else stories,
+            passages=_present(_PASSAGES, others) + (stories if is_named else []),
+            is_question_named=is_named,
+            seems_to_have_choices=bool(choices) or any(map(_CHOICE_LIKE.fullmatch, names)),
         )
 
 
@@ -193,10 +212,12 @@ def _references(
     if is_solution and marked_answer(answer) is None:
         final = boxed_answer(answer)
         texts = (final,) if final else ()
+    elif isinstance(answer, str) and len(texts) > 1 and type(row) is not Cells:
+        note("with a list stored as text, each of whose items is taken as a whole answer")
     elif "####" in texts[0]:
         note("with #### in an answer that is kept whole, as code or Markdown")
     # The value itself is searched, since stripping takes a swallowed \f off an answer's start.
-    if command := swallowed_command(answer) or swallowed_command(list(texts)):
+    if command := swallowed_command(stored_list(answer) if isinstance(answer, str) else answer):
         raise Unusable(
             f"{name!r} has {command} with one backslash, which was read as a control character; "
             "double each backslash"
@@ -245,23 +266,31 @@ def _whole_question(
         part = row[field.key]
         if not isinstance(part, str) or part.strip() in text:
             continue
-        if choices or field in fields.stories:
+        if field in fields.stories or (choices and not fields.is_question_named):
             parts.append(part.strip())
         else:
             note(f"with a {field.name!r} that is not shown; question_template can add it")
     text = "\n\n".join([*parts, text])
+    are_blank = fields.choices and all(_blank(row[field.key]) for field in fields.choices)
+    if not choices and fields.seems_to_have_choices and not are_blank:
+        note("with choices in a form that is not shown; question_template can add them")
     return choices.added_to(text) if choices else text
 
 
-def _choices(row: dict[str, Any], fields: list[_Field]) -> Choices | None:
-    if not fields:
+def _choices(row: dict[str, Any], fields: _Fields) -> Choices | None:
+    if not fields.choices:
         return None
-    if len(fields) == 1:
-        return choices_in(_value(row, fields[0]))
-    texts = [row[field.key] for field in fields]
+    if len(fields.choices) == 1:
+        return choices_in(_value(row, fields.choices[0]))
+    texts = [row[field.key] for field in fields.choices]
     while texts and _blank(texts[-1]):
         texts.pop()
-    return choices_in(texts)
+    # Columns A, B and C may also be a problem's own quantities, and then no answer picks one.
+    answer = _first_filled(row, fields.answers)[1] if fields.answers else None
+    is_letter = isinstance(answer, str) and re.fullmatch(r"\W*[A-Za-z]\W*", answer)
+    has_words = any(isinstance(text, str) and re.search(r"[^\W\d]{2}", text) for text in texts)
+    is_bare = len(fields.choices[0].key) == 1
+    return choices_in(texts) if is_letter or has_words or not is_bare else None
 
 
 def _choice_fields(keys: Sequence[str]) -> list[_Field]:
@@ -270,8 +299,7 @@ def _choice_fields(keys: Sequence[str]) -> list[_Field]:
         names = (pattern.format(letter) for letter in string.ascii_lowercase)
         present = itertools.takewhile(bool, (_present([name], keys) for name in names))
         fields = list(itertools.chain(*present))
-        # Small a, b and c are more often a problem's numbers.
-        if len(fields) > 2 and fields[0].key != "a":
+        if len(fields) > (2 if pattern == "{}" else 1):
             return fields
     return _present(_CHOICES, keys)[:1]
 

@@ -12,8 +12,7 @@ _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _GSM8K_MARKER = "####"
 _NUMBER = re.compile(r"[-+$]?[\d.,/]+%?")
 _CODE = re.compile(
-    r"```|[;{]$|^\s*(?:(?:def|class|import|return|function|#include)\b|from \S+ import|print\()"
-    r"|^\s*[a-z_][\w.]* = ",
+    r"```|[;{]$|^\s*(?:(?:def|class|import|return|function|#include)\b|from \S+ import|print\()",
     re.MULTILINE,
 )
 
@@ -59,7 +58,8 @@ def marked_answer(text: str) -> str | None:
     is_on_own_line = working.rstrip(" ").endswith("\n")
     if is_on_own_line and _NUMBER.fullmatch(answer):
         return answer
-    return None if _CODE.search(working) else answer
+    is_comment = "=" in working.rpartition("\n")[2] and re.match("[A-Za-z]{3}", answer)
+    return None if is_comment or _CODE.search(working) else answer
 
 
 def boxed_answer(solution: str) -> str:

@@ -62,10 +62,18 @@ def _for_own_run(argument: str, file: Path) -> str:
     if name != "--run_dir":
         return argument
     found = _STORED_FLAGS.fullmatch(file.resolve().as_posix())
-    if not found or not Path(found["run"], "run.json").exists():
+    if not found:
         return argument
-    is_in_place = Path(os.path.expanduser(stored)).resolve() == Path(found["run"])
-    return argument if is_in_place else f"--run_dir={found['run']}"
+    run, named = Path(found["run"]), Path(os.path.expanduser(stored))
+    try:
+        written = dict(json.loads((run / "run.json").read_bytes())).get("run_dir")
+    except (OSError, ValueError, TypeError):  # so this is no run's folder
+        return argument
+    if written is None:  # the first release did not record it
+        is_edited = "://" not in stored and not (named / "run.json").exists()
+    else:
+        is_edited = stored != written and file.resolve().parent == run
+    return argument if is_edited or named.resolve() == run else f"--run_dir={run}"
 
 
 def _find(name: str, within: tuple[Path, ...]) -> Path:

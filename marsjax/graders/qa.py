@@ -1,6 +1,7 @@
 """Rule graders for short answers: exact match and F1, each over a reference's aliases."""
 
 import collections
+import itertools
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -12,9 +13,18 @@ _NUMBER = r"(?:(?<!\w)-)?(?:(?<![\w.])\.)?\d+(?:\.\d+)*\w*"
 # since it is also a hyphen; it still differs from every sign that counts.
 _LEFT, _RIGHT = r"(?:(?<=[\d)])|(?<=\b[a-z])|(?<=\d[a-z]))", r"(?= ?(?:[-(]|\.?\d|[a-z]\b))"
 _SIGN = "[+<>=^\u00b1\u00d7\u00f7\u221a\u2260\u2264\u2265]"
-_OPERATOR = rf"{_LEFT} ?(?:{_SIGN}+|[*/]{_RIGHT})|{_SIGN}+{_RIGHT}|^-(?=[a-z]\b|\()"
-_WORD = rf"{_OPERATOR}|{_NUMBER}|{_LETTER}+(?:[+#]+(?!\w| [\da-z]\b))?"
+_OPERATOR = (
+    rf"{_LEFT}(?: ?{_SIGN}{{1,2}}|\*(?=[\w(])| \*(?= ))|{_SIGN}{{1,2}}{_RIGHT}|^-(?=[a-z]\b|\()"
+)
+# A slash between longer numbers may be a date's or a season's, and so the same as a hyphen.
+_SLASH = r"(?<=\b\w)(?<![/-]\w) ?/(?= ?\w\b(?![/-]))"
+_WORD = rf"{_OPERATOR}|{_SLASH}|{_NUMBER}|{_LETTER}+(?:#+(?!\w)|\++(?!\w| [\da-z]\b))?"
 _PROSE_TOKEN, _FORMULA_TOKEN = re.compile(_WORD), re.compile(rf"{_WORD}|[()]")
+_SIGN_TOKEN = re.compile(rf"(?:{_SIGN}|[-*/])+")
+_LINKING_WORDS = set("in on at of by to from for since is was".split())
+_MONTHS = set(
+    "january february march april may june july august september october november december".split()
+)
 _UNIT_SIGN = re.compile("[$%\u00a2\u00a3\u00a5\u00b0\u20ac\u20b9]")
 _CJK = "[\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff]"
 # What does not tell words apart: accents on Latin and Greek letters, Russian stress and the dots
@@ -51,6 +61,8 @@ def grade_f1(response: str, reference: str | Sequence[str]) -> float:
     words, best = _words(response), 0.0
     for alias in _aliases(reference):
         wanted = _words(alias)
+        if any(map(_SIGN_TOKEN.fullmatch, words + wanted)):  # a formula is right or wrong
+            continue
         common = collections.Counter(words) & collections.Counter(wanted)
         is_one_answer = 2 * common.total() > len(words) and not extra_candidates(response, alias)
         if is_one_answer and _units_agree(response, alias):
@@ -68,18 +80,20 @@ def extra_candidates(response: str, alias: str) -> int:
 
 
 def _rival_words(response: str, right: collections.Counter[str]) -> int:
-    """Returns how many extra words are of a right word's kind: a number, a name or neither."""
+    """Returns how many extra words are of a right word's kind: number, month, name or other."""
     capitalised = " ".join(word for word in response.split() if word[0].isupper())
     names = set(_words(capitalised))
 
     def kind(word: str) -> str:
         if any(map(str.isdigit, word)):
             return "number"
+        if word in _MONTHS:
+            return "month"
         return "name" if word in names else "other"
 
     right_kinds = set(map(kind, right))
     extra = collections.Counter(_words(response)) - right
-    return sum(kind(word) in right_kinds for word in extra.elements())
+    return sum(kind(word) in right_kinds for word in extra.elements() if word not in _LINKING_WORDS)
 
 
 def _units_agree(response: str, alias: str) -> bool:
@@ -96,13 +110,16 @@ def _aliases(reference: str | Sequence[str]) -> Sequence[str]:
 def _words(text: str) -> list[str]:
     """Returns the words and signs of `text`, without case, accents, punctuation or articles."""
     text = unicodedata.normalize("NFKD", text.casefold().replace("\N{MINUS SIGN}", "-"))
+    text = text.replace("\N{FRACTION SLASH}", "/")
     text = re.sub(r"(?<=\b[a-z])\.\s?(?=[a-z]\b)", "", text)  # initials are one word
     text = unicodedata.normalize("NFC", _IGNORED.sub("", " ".join(text.split())))
     text = re.sub(f"(?<={_CJK}) | (?={_CJK})", "", text)  # where spaces are optional
     is_formula = re.search(_OPERATOR, text) and not re.search("[a-z]{4}", text)
     tokens = (_FORMULA_TOKEN if is_formula else _PROSE_TOKEN).findall(text)
     words = [token.strip() for token in tokens] or text.split()
-    if is_formula:
-        return words
-    # A last "a" is a name, as in "hepatitis A".
-    return [word for word in words[:-1] if word not in ("a", "an", "the")] + words[-1:]
+    # A last "a" is a name, as in "hepatitis A", and one before a sign is an unknown.
+    kept = []
+    for word, following in itertools.pairwise(words):
+        if word not in ("a", "an", "the") or (word == "a" and _SIGN_TOKEN.fullmatch(following)):
+            kept.append(word)
+    return kept + words[-1:]

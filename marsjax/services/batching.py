@@ -5,15 +5,19 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+Send = Callable[[list[Any]], Sequence[Any]]
+
 
 class Batcher:
     """Joins the items of many threads into batches. Whichever thread is next sends for all."""
 
-    def __init__(self) -> None:
+    def __init__(self, one_items_fault: type[Exception]) -> None:
+        """A batch that raises `one_items_fault` is sent again in halves, to spare the rest."""
+        self._one_items_fault = one_items_fault
         self._waiting: dict[Hashable, list[tuple[Any, Future[Any]]]] = {}
         self._waiting_lock, self._sending_lock = threading.Lock(), threading.Lock()
 
-    def run(self, kind: Hashable, item: Any, send: Callable[[list[Any]], Sequence[Any]]) -> Any:
+    def run(self, kind: Hashable, item: Any, send: Send) -> Any:
         """Returns the result for `item`. `send` gives one for each of some items of one `kind`."""
         result: Future[Any] = Future()
         with self._waiting_lock:
@@ -28,14 +32,23 @@ class Batcher:
                     self._sending_lock.release()
         return result.result()
 
-    def _send(self, kind: Hashable, send: Callable[[list[Any]], Sequence[Any]]) -> None:
+    def _send(self, kind: Hashable, send: Send) -> None:
         with self._waiting_lock:
-            items, futures = zip(*self._waiting.pop(kind), strict=True)
+            batch = self._waiting.pop(kind)
+        self._settle(batch, send)
+
+    def _settle(self, batch: list[tuple[Any, Future[Any]]], send: Send) -> None:
+        items, futures = zip(*batch, strict=True)
         try:
             results = list(zip(futures, send(list(items)), strict=True))
         except Exception as error:
-            for future in futures:
-                future.set_exception(error)
+            if isinstance(error, self._one_items_fault) and len(batch) > 1:
+                middle = len(batch) // 2
+                self._settle(batch[:middle], send)
+                self._settle(batch[middle:], send)
+            else:
+                for future in futures:
+                    future.set_exception(error)
             return
         for future, value in results:
             future.set_result(value)

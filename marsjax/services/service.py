@@ -7,6 +7,7 @@ import os
 import re
 import threading
 import time
+import urllib.parse
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,12 +21,13 @@ from marsjax.services.cache import ResultCache
 
 _MOST_BYTES = 16 * 2**20
 _LONGEST_PAUSE = 30
-_MOST_REFUSALS = 32  # in a row, after which the settings are at fault and not the requests
-_NO_CREDIT = re.compile(r"not enough credits|insufficient_quota|credit balance", re.IGNORECASE)
+_NO_CREDIT = re.compile(
+    r'"(?:message": ?"(?:Not enough credits|Your credit balance)|code": ?"insufficient_quota")'
+)
 
 
 class Refused(Outage):
-    """A request that the service would refuse again. The message has its reason."""
+    """A request that the service answered with an error each time. The message has its reason."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,9 +72,8 @@ class Service:
         self._last_failure = self._last_success = 0.0
         self._bypass_cache = False
         self._session = web.Session()
-        self._refusals_in_a_row = 0
         self._has_warned = False
-        self.batcher = Batcher()
+        self.batcher = Batcher(Refused)
         """For a service that takes many items in a request, and one request at a time."""
 
     def check(self, probe: Callable[[], object]) -> None:
@@ -104,7 +105,7 @@ class Service:
         """
         limits, started = self._limits, time.monotonic()
         for attempt in range(limits.tries):
-            pause = limits.first_pause * 2**attempt
+            pause, status = limits.first_pause * 2**attempt, 0
             try:
                 with self._semaphore:
                     status, headers, body = self._session.request(
@@ -118,7 +119,6 @@ class Service:
                 if status == 200:
                     value = read(json.loads(body))
                     self._failing_since, self._last_success = None, time.monotonic()
-                    self._refusals_in_a_row = 0
                     return value
             except web.Failed as error:
                 problem = str(error)
@@ -126,31 +126,30 @@ class Service:
                 problem = f"an answer of the wrong form ({type(error).__name__})"
             else:
                 problem = f"HTTP {status}{self._reason(body)}"
-                if status in (401, 402, 403, 404) or _NO_CREDIT.search(str(body[:2000])):
+                has_no_credit = _NO_CREDIT.search(body.decode(errors="replace"))
+                if status in (401, 402, 403, 404) or has_no_credit:
                     raise MarsjaxError(
                         f"{self._name} answered {problem}; check its URL, key and credit "
                         "(SearXNG answers 403 until its settings allow the json format)"
                     )
                 if status < 500 and status not in (408, 429):
-                    raise self._refusal(problem)
+                    self._warn_once(problem)
+                    break  # the same request would be refused again
                 retry_after = headers.get("retry-after", "")
                 if retry_after.isdecimal():
                     pause = float(retry_after)
             if attempt + 1 < limits.tries:
                 time.sleep(min(pause, _LONGEST_PAUSE))
         self._record_failure(started, problem)
-        raise Outage(f"{self._name}: {problem}")
+        is_refusal = status == 500 or (400 <= status < 500 and status not in (408, 429))
+        raise (Refused if is_refusal else Outage)(f"{self._name}: {problem}")
 
-    def _refusal(self, problem: str) -> Exception:
-        """Returns the error for a refused request, which stops the run if all are refused."""
-        self._refusals_in_a_row += 1
-        if self._refusals_in_a_row >= _MOST_REFUSALS:
-            return MarsjaxError(f"{self._name} refused {_MOST_REFUSALS} in a row: {problem}")
-        # An outage is otherwise only counted. At start-up the caller reports it, or mends it.
+    def _warn_once(self, problem: str) -> None:
+        """Shows why a request was refused, where an outage would only be counted."""
+        # At start-up the caller reports it, or mends it.
         if not self._has_warned and not self._bypass_cache:
             self._has_warned = True
             console.warn(f"{self._name} answered {problem}; such requests count as outages")
-        return Refused(f"{self._name}: {problem}")
 
     def _reason(self, body: bytes) -> str:
         """Returns the reason in an error's body, in brackets and with our keys blanked, or ""."""
@@ -162,7 +161,11 @@ class Service:
                 reason = reason.get(field) or reason
         text = " ".join(str(reason).split())
         for value in self._headers.values():
-            text = text.replace(value.removeprefix("Bearer "), "***")
+            key = value.removeprefix("Bearer ")
+            # A placeholder such as "x" is blanked only as a word, or the reason could not be read.
+            edge = r"\b" if key.isalpha() and len(key) < 8 else ""
+            for spelling in (key, urllib.parse.quote(key, safe="")):
+                text = re.sub(edge + re.escape(spelling) + edge, "***", text)
         if not text or text.startswith("<"):  # a proxy's page says nothing more than its status
             return ""
         return f" ({''.join(filter(str.isprintable, text[:400]))})"

@@ -7,6 +7,7 @@ Until then it is marked as unfinished, which tells a killed save from a zip that
 import concurrent.futures
 import contextlib
 import dataclasses
+import itertools
 import logging
 import re
 import sys
@@ -199,6 +200,13 @@ class CheckpointFolder:
         path = self._zip_path(checkpoint_id)
         with storage.writing(path):
             path.replace(path.with_suffix(".damaged"))
+
+    def set_state_aside(self, step: int) -> epath.Path:
+        """Renames a step's folder so that training neither overwrites nor prunes it."""
+        path = self.step_path(step)
+        names = (path.with_name(f"{path.name}.aside-{number}") for number in itertools.count(1))
+        with storage.writing(path):
+            return path.rename(next(name for name in names if not name.exists()))
 
     def remove_unfinished(self, step: int) -> None:
         """Removes a state that a killed run had begun to write, which may be large."""

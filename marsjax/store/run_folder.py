@@ -157,6 +157,7 @@ class RunFolder:
             "marsjax": VERSION,
             "model_revision": model_revision,
             "task_reader": READER_VERSION,
+            "run_dir": (self.flags if flags is None else flags).get("run_dir"),
         }
         self._write_rows(_MANIFEST, [manifest])
         with storage.writing(self.path):

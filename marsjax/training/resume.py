@@ -35,6 +35,10 @@ def restore_latest(
                 continue
             for later in damaged:
                 checkpoints.set_aside(later)
+            for later_step in checkpoints.steps():
+                if later_step > step and checkpoints.has_only_state(later_step):
+                    aside = checkpoints.set_state_aside(later_step)
+                    console.warn(f"the weights of step {later_step} are kept in {aside}")
             return checkpoint_id, checkpoint
     require(
         not damaged,

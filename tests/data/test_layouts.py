@@ -71,7 +71,7 @@ def test_numbers_as_choices(tmp_path):
     assert loaded(tmp_path, row | {"answer": 0})[0].answers == ("A",)
     assert loaded(tmp_path, row | {"answer": "0"})[0].answers == ("C", "0")
     with pytest.raises(MarsjaxError, match="text or its index"):
-        table(tmp_path, "question,A,B,C,answer\n?,2,1,0,0\n")
+        table(tmp_path, "question,option a,option b,answer\n?,2,0,0\n")
     with pytest.raises(MarsjaxError, match="text or its index"):
         loaded(tmp_path, {"question": "?", "choices": [2, 1, 0], "answer": 0})
     assert loaded(tmp_path, {"question": "?", "choices": [7, 8], "answer": 8})[0].answers[0] == "B"
@@ -103,12 +103,32 @@ def test_a_passage_is_shown_only_with_choices(tmp_path, capsys):
         ({"answer": "x = 3\n#### 3"}, ("3",)),
         ({"answer": "def f():\n  #### one\n  return 1"}, ("def f():\n  #### one\n  return 1",)),
         ({"answer": "x = 1  #### the start"}, ("x = 1  #### the start",)),
+        ({"solution": "Let it be x.\nx = 3/4\n#### \\frac{3}{4}"}, ("\\frac{3}{4}",)),
+        ({"answer": "total = 3+4 = 7 #### 7"}, ("7",)),
+        ({"choices": ["40", "42"], "answer": 42}, ("B", "42")),
+        ({"choices": ["A) cat", "B) dog"], "answer": "b) Dog"}, ("B", "b) Dog")),
+        ({"A": 2, "B": 3, "C": 4, "answer": 10}, ("10",)),
         ({"solution": "#### Step 1\nSo $\\boxed{4}$."}, ("4",)),
     ],
-    ids=range(15),
+    ids=range(20),
 )
 def test_answers(tmp_path, fields, answers):
     assert loaded(tmp_path, {"question": "?", **fields})[0].answers == answers
+
+
+@pytest.mark.parametrize("fields", [{"correct": 1}, {"answer": "['\\frac{1}{2}']"}])
+def test_neither_a_flag_nor_a_swallowed_command_is_a_reference(tmp_path, fields):
+    with pytest.raises(MarsjaxError, match=r"no answer or|backslash"):
+        loaded(tmp_path, {"question": "?", **fields})
+
+
+def test_what_is_not_shown_is_named(tmp_path, capsys):
+    row = {"body": "It is 4.", "question": "?", "answer": 4, "option1": "x", "option2": "y"}
+    assert loaded(tmp_path, row, question_column="question")[0].question == "?"
+    said = capsys.readouterr().err
+    assert "'body' that is not shown" in said and "choices in a form that is not shown" in said
+    row = {"question": "It is right at B. Is it 3 or 4?", "choices": ["3", "4"], "answer": "B"}
+    assert loaded(tmp_path, row)[0].question.endswith("A. 3\nB. 4")
 
 
 def test_lists_of_turns_in_each_format(tmp_path):

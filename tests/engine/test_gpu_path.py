@@ -46,13 +46,13 @@ def test_the_gpu_recipe_trains_through_the_interpreted_kernels(
 ):
     errors, add_gradient = [], LearnerDevice.add_gradient
 
-    def beside_xla(device, batch):
+    def beside_xla(device, batch, supervised):
         def gradient(**changes):
             setup = dataclasses.replace(device.setup, **changes)
             zeros = programs.zeros_like(setup, device.weights)
             return programs.add_gradient(setup, device.weights, zeros, batch)[0]
 
-        first, result = not errors, add_gradient(device, batch)
+        first, result = not errors, add_gradient(device, batch, supervised)
         if first:
             xla = dataclasses.replace(device.setup.attention, backend="xla")
             exact = gradient(attention=xla, dtype=jnp.float32)

@@ -47,6 +47,9 @@ def test_a_reasoning_model_judges_and_sees_plain_text():
         ("Wrong: the right answer is Rome.", False),
         ("Right, so I think that it is wrong.", None),
         ("Right?", None),
+        ('{"correct": false}', None),
+        ("Correct: no", None),
+        ("Right, so they differ.", None),
         ("The candidate is not right.", None),
     ],
 )

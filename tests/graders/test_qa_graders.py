@@ -41,6 +41,16 @@ from tests.support.commands import CASES, read_rows
         ("ёж", "еж", True, 1),
         ("-x", "x", False, 0),
         ("€5", "$5", False, 0),
+        ("1/3", "1/2", False, 0),
+        ("n^2 - n", "n^2 + n", False, 0),
+        ("The 2019/20", "2019-20", True, 1),
+        ("12/25/1990", "12-25-1990", True, 1),
+        ("a ½ cup", "1/2 cup", True, 1),
+        ("an A+", "A+", True, 1),
+        ("*Apollo 13* (1995)", "Apollo 13 (1995)", True, 1),
+        ("C# 7", "C 7", False, 0),
+        ("in the united states", "united states", False, 0.8),
+        pytest.param("Paris " + "=" * 50_000, "Paris", True, 1, id="a rule"),
     ],
 )
 def test_scores(response, reference, exact, f1):

@@ -134,15 +134,31 @@ def test_connections_are_reused(service):
 
 
 def test_a_refusal_shows_its_reason_without_the_key_and_a_lasting_one_stops_the_run(capsys):
-    reason = b'{"error": {"message": "The context length is 8, s3cret"}}'
+    reason = b'{"error": {"message": "The context length is 8, s3/cret s3%2Fcret"}}'
+    limits = dataclasses.replace(QUICK, outage_seconds=3)
     with serve(lambda request: (400, {}, reason)) as server:
-        shared = Service("x", server.url, QUICK, None, {"Authorization": "Bearer s3cret"})
-        for _ in range(31):
-            with pytest.raises(Outage, match=r"HTTP 400 \(The context length is 8, \*\*\*\)"):
-                shared.ask("POST", "", dict)
-        with pytest.raises(MarsjaxError, match=r"32 in a row.*context length"):
+        shared = Service("x", server.url, limits, None, {"Authorization": "Bearer s3/cret"})
+        with pytest.raises(Outage, match=r"HTTP 400 \(The context length is 8, \*+ \*+\)"):
             shared.ask("POST", "", dict)
+        with pytest.raises(MarsjaxError, match=r"has failed for over.*context length"):
+            for _ in range(40):
+                time.sleep(0.1)
+                with contextlib.suppress(Outage):
+                    shared.ask("POST", "", dict)
     assert capsys.readouterr().err.count("context length is 8, ***") == 1
+
+
+def test_one_bad_query_spoils_no_other_of_its_batch(service):
+    def handle(request):
+        time.sleep(0.05)
+        queries = request.json["queries"]
+        return (500, {}, b"") if "bad" in queries else {"result": GOOD["result"] * len(queries)}
+
+    queries = [*"abcdefg", "bad", "\ud800"]
+    with serve(handle) as server, concurrent.futures.ThreadPoolExecutor(9) as threads:
+        shared = service(server, tries=1)
+        results = [threads.submit(remote.retrieve, shared, query, 1) for query in queries]
+        assert [q for q, r in zip(queries, results, strict=True) if r.exception()] == ["bad"]
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,13 @@ def test_weights_whose_zips_are_gone_are_kept_exported_and_continued(unbroken, f
     assert min(tasks) == saved.rollouts.next_task_id
 
 
+def test_later_weights_with_no_zip_are_set_aside_and_not_overwritten(finished):
+    remove_zips(finished, 4)
+    before = sorted(contents(finished / "checkpoints/4").values())
+    train(finished, "--steps=6", "--learning_rate=0.01", "--eval_data=")
+    assert sorted(contents(finished / "checkpoints/4.aside-1").values()) == before
+
+
 def test_a_first_save_that_was_killed_before_its_zip_is_no_lost_work(unbroken, tmp_path):
     def die(*arguments):
         raise KeyboardInterrupt
@@ -104,6 +111,10 @@ def test_the_flags_of_a_copy_train_the_copy(unbroken, finished, tmp_path):
 
     earlier = f"--flagfile={finished}/superseded/flags_until_step_4.txt"
     assert run_dir(earlier) == str(finished) and run_dir(earlier, "--run_dir=other") == "other"
+    text = (finished / "flags.txt").read_text()
+    (finished / "flags.txt").write_text(text.replace(f"={finished}\n", f"={unbroken[0]}\n"))
+    assert run_dir(f"--flagfile={finished}/flags.txt") == str(unbroken[0])  # as the user asked
+    (finished / "flags.txt").write_text(text)
     alone = shutil.copy(finished / "flags.txt", tmp_path)
     assert run_dir(f"--flagfile={alone}") == str(finished)
 

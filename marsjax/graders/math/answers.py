@@ -3,7 +3,14 @@
 import re
 from collections.abc import Sequence
 
-from marsjax.graders.math.notation import bracketed, normalise, split, squash, without_thousands
+from marsjax.graders.math.notation import (
+    bracketed,
+    normalise,
+    split,
+    squash,
+    with_units_named,
+    without_thousands,
+)
 from marsjax.graders.math.numbers import is_arithmetic, is_word, number, same_expression, same_value
 
 _LONGEST_LIST = 100
@@ -28,6 +35,7 @@ _FLIPPED = {">": "<", r"\ge": r"\le"}
 # A multiple-choice letter, in brackets or bare, and the text after it.
 _CHOICE = re.compile(r"(?i:(?:option|choice) +)?(?:\( *([A-Ja-j]) *\)|([A-J]) *(?:[:.)]|$))(.*)")
 
+_CHOICE_WITH_VALUE = re.compile(r"(?:\( *[A-J] *\)|[A-J][:.)]) +((?:-?[\d\u00a4]|-?\\(?!cdot)).*)")
 # One part of an answer that has several, as in "A: 3" or "(b) 11".
 _PART = re.compile(r"(?:\( *([A-Ja-j]) *\)|([A-Ja-j]) *[:)]) *(\S.*)")
 
@@ -36,6 +44,15 @@ def same_answer(reference: str, given: str) -> bool:
     """Returns whether two answers, as they were written, are equal."""
     if _INTEGER.fullmatch(reference) and _INTEGER.fullmatch(given):  # most answers, at once
         return int(reference) == int(given)
+    named_reference, named_given = with_units_named(reference), with_units_named(given)
+    if _same_as_written(named_reference, named_given):
+        return True
+    # If only one side seems to have a unit, "5 nm" may be a product, or the other's "5nm".
+    only_one_has_units = (named_reference == reference) != (named_given == given)
+    return only_one_has_units and _same_as_written(reference, given)
+
+
+def _same_as_written(reference: str, given: str) -> bool:
     reference, given = normalise(reference), normalise(given)
     if not (reference and given):
         return False
@@ -57,11 +74,12 @@ def _as_plain_list(text: str) -> str:
     solutions = [_sorted_by_name(split(each, r",|\band\b")) for each in split(text, r";|,? \bor\b")]
     if len(solutions) < 2 or not all(solutions):
         return text
-    points = []
+    points, unknowns = [], set()
     for solution in solutions:
         names, values = zip(*map(_name_and_value, solution), strict=True)
         points.append(f"({', '.join(names)}) = ({', '.join(values)})")
-    return ", ".join(points)
+        unknowns.add(names)
+    return ", ".join(points) if len(unknowns) == 1 else text
 
 
 def _are_letters_of(joined: str, listed: str) -> bool:
@@ -69,7 +87,7 @@ def _are_letters_of(joined: str, listed: str) -> bool:
     if not re.fullmatch("[A-J]{2,}", joined) or " or " in listed:
         return False
     letters = [item.strip("() ") for item in split(listed, _SEPARATOR)]
-    return sorted(letters) == list(joined) and len(set(letters)) == len(letters)
+    return letters == list(joined)
 
 
 def _same(reference: str, given: str) -> bool:
@@ -250,8 +268,8 @@ def _same_item(reference: str, given: str) -> bool:
         letter = choice[1] or choice[2]
         if letter.isupper():
             return _picks_choice(given, letter, choice[3])
-    elif (picked := _CHOICE.fullmatch(given)) and picked[3].startswith(" ") and given[:2].isupper():
-        given = picked[3].strip()  # the reference is the value of the choice "(C) 28"
+    elif picked := _CHOICE_WITH_VALUE.fullmatch(given):
+        given = picked[1]
     name, value = _name_and_value(reference)
     given_name, given_value = _name_and_value(given)
     if "=" in value + given_value or (name and given_name and name != given_name):

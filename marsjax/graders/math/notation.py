@@ -49,10 +49,13 @@ _UNIT_SYMBOLS = {
     for symbol, name in _SI_UNITS.items()
     if prefix + symbol != "pm"  # which is more often a time of day
 } | {"h": "hour", "dB": "decibel", "atm": "atmosphere"}
-# A letter after a value is an unknown, unless it is set upright. Longer symbols need only a space.
+# A letter after a value is an unknown, unless it is set upright.
+_UPRIGHT = r"(?:\d|\}|\\pi)(?:\\[, ]| )*+\\(?:text|mathrm|mbox)\{ *+"
+_UNIT_LETTER = re.compile(rf"({_UPRIGHT})([{''.join(UNIT_LETTERS)}])\b")
+# These are seldom products, so at the end of an answer a space is enough.
+_PLAIN_SYMBOLS = "nm|[kMG]?eV|m?mol|[kM]Pa|[kMG]Hz|atm|dB|kcal"
 _UNIT_SYMBOL = re.compile(
-    r"((?:\d|\}|\\pi)(?:\\[, ]| )*+\\(?:text|mathrm|mbox)\{ *+|\d(?:\\[, ]| )++(?=\w\w))"
-    rf"({'|'.join(_UNIT_SYMBOLS)})\b"
+    rf"({_UPRIGHT}|\d(?:\\[, ]| )++(?=(?:{_PLAIN_SYMBOLS})$))({'|'.join(_UNIT_SYMBOLS)})\b"
 )
 # Patterns and their replacements, applied in order.
 _REWRITES = [
@@ -122,13 +125,18 @@ def normalise(text: str) -> str:
     text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS)
     # Drops the LaTeX spacing after a thousands separator.
     text = re.sub(r"(?<=\d),\\(?:! ?|(,))(?=\d{3})", r"\1", text)
-    text = re.sub(r"\\mu ?(\\(?:text|mathrm)\{ *)", "\\1\u03bc", text)  # a prefix outside its unit
-    text = _UNIT_SYMBOL.sub(lambda match: match[1] + _UNIT_SYMBOLS[match[2]], text)
+    text = _UNIT_LETTER.sub(lambda match: match[1] + UNIT_LETTERS[match[2]], text)
     while _WRAPPER.search(text):
         text = _WRAPPER.sub(lambda m: f" {m[1][1:-1]} ", text)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text).strip()  # type: ignore[call-overload]
     return text
+
+
+def with_units_named(text: str) -> str:
+    """Returns an answer as it was written, but with scientific units' symbols as words."""
+    text = re.sub(r"\\mu ?(\\(?:text|mathrm)\{ *)", "\\1\u03bc", text).replace("\u00b5", "\u03bc")
+    return _UNIT_SYMBOL.sub(lambda match: match[1] + _UNIT_SYMBOLS[match[2]], text)
 
 
 def _matrix(body: str) -> str:

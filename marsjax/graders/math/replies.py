@@ -104,15 +104,17 @@ _CORRECTION = re.compile(r"\b(?:wait|actually|no|wrong|mistake|correct\w*|instea
 # A gap between two boxes that only joins them: punctuation, "and" or a variable.
 _ONLY_JOINS = re.compile(r"(?![\s$]*=)(?:\\(?:q?quad|text)|\W|\band\b|\b\w(?:_\w)?\b)*+")
 # Maths before and after a box that makes it a mere operand: "-[15]", "2^{[15]}", "[15] + 1".
-_OPERATOR = r"(?:[+/]|\\(?:times|cdot|div|pm)(?![a-z]))"
+_OPERATOR = r"(?:\+|\\(?:times|cdot|div|pm)(?![a-z]))"
 _OPERAND_BEFORE = re.compile(
-    rf"(?:(?<![-a-zA-Z])[-\u2212]|[$=(] *[-\u2212] *|[\d}})] *{_OPERATOR} *|\d *- *|\d|\\pm *"
-    r"|(?:[_^]|\\sqrt(?:\[\d\])?|\\[dt]?frac(?:\{[^{}]*\})?) *\{? *)$"
+    rf"(?:(?<![-a-zA-Z])[-\u2212]|\d *{_OPERATOR} *|\d"
+    r"|(?:\^|_(?=\{)|\\sqrt(?:\[\d\])?|\\[dt]?frac(?:\{[^{}]*\})?) *\{? *)\Z"
 )
 _OPERAND_AFTER = re.compile(
-    rf"\^(?!\{{? ?\\(?:circ|text|mathrm)|\{{?(?:st|nd|rd|th))| *(?:{_OPERATOR}|-) *(?:\d|\\frac)"
-    r"|\d| *\\(?:pi|sqrt)(?![a-z])"
+    rf"\^\{{?(?:-?\d|[a-np-z](?![a-z]))| *{_OPERATOR} *(?:\d|\\frac)|\d| *\\(?:pi|sqrt)(?![a-z])"
 )
+# Between dollar signs, a dash or a slash is no punctuation, and a letter is an operand too.
+_MATHS_BEFORE = re.compile(rf"(?:{_OPERATOR}|[-\u2212/])(?: |\\[,;! ])*\Z")
+_MATHS_AFTER = re.compile(rf"!| *(?:{_OPERATOR}|[-\u2212/]) *(?:\w|\\frac)")
 # A multiple-choice letter that starts a sentence. The article "A" is not one.
 _CHOICE = re.compile(
     r"(?:[Oo]ption |[Cc]hoice )?(?!A (?!or|and|is|because|since)[a-z])"
@@ -199,8 +201,13 @@ def _boxed(reply: str, boxes: list[tuple[int, int, str]]) -> list[str]:
 
 def _is_operand(before: str, after: str) -> bool:
     """Returns whether a box is part of a larger value, and not the blank of "5 + [3] = 8"."""
-    is_blank = re.match(r"[^$\n.,a-z]*=", re.sub(r"\\[a-z]+", "", after))
-    return not is_blank and bool(_OPERAND_BEFORE.search(before) or _OPERAND_AFTER.match(after))
+    if re.match(r"[^$\n.,a-z]*=", re.sub(r"\\[a-z]+", "", after)):
+        return False
+    line = before.rpartition("\n")[2].replace("$$", "$").replace("\\$", "")
+    in_maths = len(re.findall(r"\$|\\[()\[\]]", line)) % 2  # of the marks that open and close it
+    if in_maths and (_MATHS_BEFORE.search(before) or _MATHS_AFTER.match(after)):
+        return True
+    return bool(_OPERAND_BEFORE.search(before) or _OPERAND_AFTER.match(after))
 
 
 def _rivals(before: str, after: str) -> list[str]:

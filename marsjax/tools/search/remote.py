@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from marsjax.data.corpus import split_contents
+from marsjax.data.text import well_formed
 from marsjax.services import web
 from marsjax.services.service import Service
 from marsjax.tools.search.pages import Pages
@@ -28,6 +29,7 @@ def retrieve(service: Service, query: str, count: int) -> list[Result]:
 
     Its GPU index cannot search concurrently, so queries are batched into one request at a time.
     """
+    query = well_formed(query)
     path = "" if service.url.endswith("/retrieve") else "/retrieve"
 
     def body(queries: list[str]) -> dict[str, Any]:
