@@ -6,11 +6,12 @@ import itertools
 import json
 import re
 import string
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from marsjax.data import templates
 from marsjax.data.choices import Choices, choices_in
+from marsjax.data.fields import Field, first_filled, is_blank, present_fields, value_of
 from marsjax.data.questions import question_text, system_message
 from marsjax.data.references import (
     answer_text,
@@ -19,7 +20,7 @@ from marsjax.data.references import (
     marked_answer,
     stored_list,
 )
-from marsjax.data.tables import Cells, Wanted, folded, unpacked
+from marsjax.data.tables import Cells, Wanted, folded
 from marsjax.data.text import Unusable, swallowed_command
 from marsjax.records import Task
 
@@ -47,30 +48,20 @@ _THOUSANDS_POINT = re.compile(r"[-+]?[1-9]\d{0,2}(?:\.\d{3})+")
 _SHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!"}
 
 
-class _Field(NamedTuple):
-    """The place of a value in a row."""
-
-    name: str
-    """What messages call it."""
-    key: str
-    path: Sequence[str] = ()
-    """The keys or list indices below `key`, if the name is dotted."""
-
-
 class _Fields(NamedTuple):
     """The fields that matter in rows with the same keys."""
 
     keys: tuple[str, ...]
     """The first such row's keys. All their tasks share these strings, which saves memory."""
-    questions: dict[str, _Field]
+    questions: dict[str, Field]
     """The question's field, or those of the question's template, by their names there."""
-    answers: list[_Field]
-    images: list[_Field]
-    aliases: list[_Field]
-    choices: list[_Field]
+    answers: list[Field]
+    images: list[Field]
+    aliases: list[Field]
+    choices: list[Field]
     """One field that holds all the choices, or a field for each."""
-    stories: list[_Field]
-    passages: list[_Field]
+    stories: list[Field]
+    passages: list[Field]
     is_question_named: bool
     """Whether the user has named the question's field, so that nothing goes before it."""
     seems_to_have_choices: bool
@@ -111,14 +102,14 @@ class Layout:
             raise Unusable(f"a row must be a JSON object, not {row!r:.60}")
         fields = self._fields(tuple(row))
         for field in fields.images:
-            if not _blank(_value(row, field)):
+            if not is_blank(value_of(row, field)):
                 note("skipped for an image")
                 return None
         choices = None if self._template_names else _choices(row, fields)
-        used: list[_Field] = []
+        used: list[Field] = []
         answers: tuple[str, ...] = ()
         if fields.answers:
-            answer_field, answer = _first_filled(row, fields.answers)
+            answer_field, answer = first_filled(row, fields.answers)
             if self._format.require_answers or _is_reference(answer):
                 answers = _references(row, answer_field.name, answer, note)
             if answers:
@@ -130,7 +121,7 @@ class Layout:
         if self._template_names:
             question = self._filled_template(row, fields.questions)
         else:
-            question = _value(row, fields.questions["question"])
+            question = value_of(row, fields.questions["question"])
             used.append(fields.questions["question"])
         system = system_message(question)
         if system and not self._format.keep_system_message:
@@ -144,10 +135,10 @@ class Layout:
             text = _whole_question(text, row, fields, choices, note)
         return Task(text, answers, columns, system=system)
 
-    def _filled_template(self, row: dict[str, Any], fields: dict[str, _Field]) -> str:
+    def _filled_template(self, row: dict[str, Any], fields: dict[str, Field]) -> str:
         values = {}
         for name, field in fields.items():
-            value = _value(row, field)
+            value = value_of(row, field)
             if value is None or value != value:
                 raise Unusable(f"{field.name!r} has no value for the question's template")
             is_text = isinstance(value, str)
@@ -160,7 +151,7 @@ class Layout:
             _required(self._question_names, keys, hint)
             questions = {}
             for name, is_field in self._template_names.items():
-                if is_field or _present([name], keys):
+                if is_field or present_fields([name], keys):
                     questions[name] = _required([name], keys, hint)[0]
         else:
             questions = {"question": _required(self._question_names, keys)[0]}
@@ -169,7 +160,7 @@ class Layout:
         elif self._format.answer_names:
             answers = _required(self._answer_names, keys)
         else:
-            answers = _present(self._answer_names, keys)
+            answers = present_fields(self._answer_names, keys)
         if not self._format.answer_names and not _choice_fields(keys):
             answers = [field for field in answers if folded(field.name) != "correct"]  # a flag
             if self._format.require_answers and not answers:
@@ -179,18 +170,18 @@ class Layout:
         taken = {field.key for field in (*questions.values(), *answers)}
         others = [key for key in keys if key not in taken]
         is_alpaca = any(folded(field.key) == "input" for field in questions.values())
-        stories = _present((*_STORIES, "instruction") if is_alpaca else _STORIES, others)
+        stories = present_fields((*_STORIES, "instruction") if is_alpaca else _STORIES, others)
         choices, names = _choice_fields(others), [folded(str(key)) for key in others]
         is_named = bool(self._format.question_names)
         return _Fields(
             keys,
             questions,
             answers,
-            images=_present(_IMAGES, keys),
-            aliases=_present(_ALIASES, others),
+            images=present_fields(_IMAGES, keys),
+            aliases=present_fields(_ALIASES, others),
             choices=choices,
             stories=[] if is_named else stories,
-            passages=_present(_PASSAGES, others) + (stories if is_named else []),
+            passages=present_fields(_PASSAGES, others) + (stories if is_named else []),
             is_question_named=is_named,
             seems_to_have_choices=bool(choices) or any(map(_CHOICE_LIKE.fullmatch, names)),
         )
@@ -222,7 +213,7 @@ def _references(
             f"{name!r} has {command} with one backslash, which was read as a control character; "
             "double each backslash"
         )
-    if texts in (("proof",), ("notfound",)) and _present(_MATHS_FIELDS, list(row)):
+    if texts in (("proof",), ("notfound",)) and present_fields(_MATHS_FIELDS, list(row)):
         return ()
     if texts and type(row) is Cells:
         if texts[0] in _SHEET_ERRORS:
@@ -248,7 +239,7 @@ def _completed(
         letters = [choices.references(answer, is_integer, note) for answer in answers]
         return tuple(itertools.chain(*letters))
     for field in fields.aliases:
-        aliases = answer_texts(_value(row, field))
+        aliases = answer_texts(value_of(row, field))
         answers += tuple(alias for alias in aliases if alias and alias not in answers)
     return answers
 
@@ -271,7 +262,7 @@ def _whole_question(
         else:
             note(f"with a {field.name!r} that is not shown; question_template can add it")
     text = "\n\n".join([*parts, text])
-    are_blank = fields.choices and all(_blank(row[field.key]) for field in fields.choices)
+    are_blank = fields.choices and all(is_blank(row[field.key]) for field in fields.choices)
     if not choices and fields.seems_to_have_choices and not are_blank:
         note("with choices in a form that is not shown; question_template can add them")
     return choices.added_to(text) if choices else text
@@ -281,83 +272,34 @@ def _choices(row: dict[str, Any], fields: _Fields) -> Choices | None:
     if not fields.choices:
         return None
     if len(fields.choices) == 1:
-        return choices_in(_value(row, fields.choices[0]))
+        return choices_in(value_of(row, fields.choices[0]))
     texts = [row[field.key] for field in fields.choices]
-    while texts and _blank(texts[-1]):
+    while texts and is_blank(texts[-1]):
         texts.pop()
     # Columns A, B and C may also be a problem's own quantities, and then no answer picks one.
-    answer = _first_filled(row, fields.answers)[1] if fields.answers else None
+    answer = first_filled(row, fields.answers)[1] if fields.answers else None
     is_letter = isinstance(answer, str) and re.fullmatch(r"\W*[A-Za-z]\W*", answer)
     has_words = any(isinstance(text, str) and re.search(r"[^\W\d]{2}", text) for text in texts)
     is_bare = len(fields.choices[0].key) == 1
     return choices_in(texts) if is_letter or has_words or not is_bare else None
 
 
-def _choice_fields(keys: Sequence[str]) -> list[_Field]:
+def _choice_fields(keys: Sequence[str]) -> list[Field]:
     """Returns the field that holds the choices, or else the fields A, B, C and so on, if any."""
     for pattern in _CHOICE_COLUMNS:
         names = (pattern.format(letter) for letter in string.ascii_lowercase)
-        present = itertools.takewhile(bool, (_present([name], keys) for name in names))
+        present = itertools.takewhile(bool, (present_fields([name], keys) for name in names))
         fields = list(itertools.chain(*present))
         if len(fields) > (2 if pattern == "{}" else 1):
             return fields
-    return _present(_CHOICES, keys)[:1]
+    return present_fields(_CHOICES, keys)[:1]
 
 
 def _as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _required(names: Sequence[str], keys: Sequence[str], hint: str = _HINT) -> list[_Field]:
-    if not (fields := _present(names, keys)):
+def _required(names: Sequence[str], keys: Sequence[str], hint: str = _HINT) -> list[Field]:
+    if not (fields := present_fields(names, keys)):
         raise Unusable(f"no {' or '.join(names)} field among {list(keys)!r:.200}{hint}")
     return fields
-
-
-def _present(names: Sequence[str], keys: Sequence[str]) -> list[_Field]:
-    """Returns a field for each of `names` that a row with these keys may have."""
-    fields = []
-    for name in names:
-        top, *path = name.split(".")
-        if (key := _key(name, keys)) is not None:  # a flattened table has dots in its header
-            fields.append(_Field(key, key))
-        elif (key := _key(top, keys)) is not None:
-            fields.append(_Field(name, key, path))
-    return fields
-
-
-def _key(name: str, keys: Collection[str]) -> str | None:
-    """Returns the key that is `name`, or else the one that differs only in case and spacing."""
-    if name in keys:
-        return name
-    alike = [key for key in keys if folded(str(key)) == folded(name)]
-    if len(alike) > 1:
-        raise ValueError(f"{name!r} could be any of {alike}")
-    return alike[0] if alike else None
-
-
-def _first_filled(row: dict[str, Any], fields: list[_Field]) -> tuple[_Field, Any]:
-    """Returns the first field that is not blank, or else the first, with its value."""
-    for field in fields:
-        if not _blank(value := _value(row, field)):
-            return field, value
-    return fields[0], _value(row, fields[0])
-
-
-def _value(row: dict[str, Any], field: _Field) -> Any:
-    """Returns a field's value, or None if its path leads nowhere."""
-    value = row[field.key]
-    if type(row) is Cells:
-        value = unpacked(value)
-    for name in field.path:
-        if isinstance(value, list) and name.isdecimal() and int(name) < len(value):
-            value = value[int(name)]
-        elif isinstance(value, dict):
-            value = value.get(_key(name, value))
-        else:
-            return None
-    return value
-
-
-def _blank(value: Any) -> bool:
-    return value is None or value == "" or value == [] or value != value  # pandas' gaps are NaN
