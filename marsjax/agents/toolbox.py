@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from marsjax import console
 from marsjax.errors import require
 from marsjax.graders.judge import judge
 from marsjax.options import Options, Trait, flag
@@ -105,9 +106,13 @@ class Toolbox(Options):
             return functools.partial(remote.retrieve, service)
 
         engine = remote.serper if backend == "serper" else remote.searxng
-        # SearXNG answers as if nothing matched while all its engines are suspended.
-        no_hits = f"{backend} finds nothing for a common word; check its engines"
-        service.check(lambda: require(engine(service, "water", 1, scholar), no_hits))
+
+        def probe() -> None:
+            # SearXNG answers as if nothing matched while all its engines are suspended.
+            if not engine(service, "water", 1, scholar):
+                console.warn(f"{backend} finds nothing for a common word; check its engines")
+
+        service.check(probe)
         pages = Pages(ResultCache(cache_root(self.cache_dir)), self.request_seconds)
         threads = concurrent.futures.ThreadPoolExecutor(self.request_concurrency, "marsjax-page")
 

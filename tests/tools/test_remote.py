@@ -48,7 +48,7 @@ def test_serper_pages_and_keeps_its_key_to_itself(monkeypatch, tmp_path):
     assert files and not any("s3cret" in path.read_text() for path in files)
 
 
-def test_no_hits_is_an_empty_result_and_nine_hits_buy_no_second_page(tmp_path):
+def test_no_hits_is_an_empty_result_and_nine_hits_buy_no_second_page(tmp_path, capsys):
     def handle(request):
         if request.json is None:
             return {"results": [], "unresponsive_engines": [["brave", "Suspended: CAPTCHA"]]}
@@ -61,8 +61,8 @@ def test_no_hits_is_an_empty_result_and_nine_hits_buy_no_second_page(tmp_path):
         assert len(server.requests) == 2
         assert remote.searxng(service, "none", 10) == remote.searxng(service, "none", 10) == []
         assert len(server.requests) == 4
-        with pytest.raises(MarsjaxError, match="finds nothing for a common word"):
-            _ = Toolbox(search_backend="searxng", search_url=server.url).functions
+        assert Toolbox(search_backend="searxng", search_url=server.url).functions
+    assert "finds nothing for a common word" in capsys.readouterr().err
 
 
 def test_searxng(tmp_path):
