@@ -32,7 +32,10 @@ class Chat:
     """
 
     def __init__(self, tokenizer: Any, end_tokens: Collection[int], thinking: bool = True) -> None:
-        """With `thinking` off, each prompt ends as if the model had finished thinking."""
+        """Finds the tokenizer's control strings and the template's markup.
+
+        With `thinking` off, each prompt ends as if the model had finished thinking.
+        """
         self._template_options = {} if thinking else {"enable_thinking": False}
         self._thinking_closer = ""
         self._tokenizer = tokenizer

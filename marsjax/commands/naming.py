@@ -10,7 +10,7 @@ from marsjax.flags.imports import own_code
 from marsjax.models.source import Model
 from marsjax.options import Trait
 from marsjax.storage import digest
-from marsjax.store.run_folder import folder_path, stored_flags
+from marsjax.store.run_folder import folder_path, stored_flags_if_any
 from marsjax.systems.single import Single
 
 _NO_PART_OF_A_RUN = Trait.FREE_TO_CHANGE | Trait.PER_HOST
@@ -99,5 +99,4 @@ def evaluation_identity(
 
 
 def _stored_flags(run_dir: str) -> dict[str, str] | None:
-    path = folder_path(run_dir)
-    return stored_flags(path) if (path / "flags.txt").exists() else None
+    return stored_flags_if_any(folder_path(run_dir))

@@ -155,16 +155,16 @@ class Layout:
                     questions[name] = _required([name], keys, hint)[0]
         else:
             questions = {"question": _required(self._question_names, keys)[0]}
-        if self._format.require_answers:
-            answers = _required(self._answer_names, keys, _HINT + _NO_REFERENCE_HINT)
-        elif self._format.answer_names:
-            answers = _required(self._answer_names, keys)
-        else:
-            answers = present_fields(self._answer_names, keys)
+        answer_names = self._answer_names
         if not self._format.answer_names and not _choice_fields(keys):
-            answers = [field for field in answers if folded(field.name) != "correct"]  # a flag
-            if self._format.require_answers and not answers:
-                _required(_ANSWERS[:-1], keys, _HINT + _NO_REFERENCE_HINT)
+            # With no choices, a field of this name is a flag and not an answer.
+            answer_names = tuple(name for name in answer_names if name != "correct")
+        if self._format.require_answers:
+            answers = _required(answer_names, keys, _HINT + _NO_REFERENCE_HINT)
+        elif self._format.answer_names:
+            answers = _required(answer_names, keys)
+        else:
+            answers = present_fields(answer_names, keys)
         if self._format.answer_names and not answers[0].path:
             del answers[1:]  # later names are for other files, not for gaps
         taken = {field.key for field in (*questions.values(), *answers)}

@@ -74,7 +74,7 @@ class Service:
         self._session = web.Session()
         self._has_warned = False
         self.batcher = Batcher(Refused)
-        """For a service that takes many items in a request, and one request at a time."""
+        """The queue for a service that takes many items a request, and one request at a time."""
 
     def check(self, probe: Callable[[], object]) -> None:
         """Runs `probe` at start-up, bypassing the cache. An outage raises `MarsjaxError`."""
@@ -132,16 +132,16 @@ class Service:
                         f"{self._name} answered {problem}; check its URL, key and credit "
                         "(SearXNG answers 403 until its settings allow the json format)"
                     )
-                if status < 500 and status not in (408, 429):
+                if _is_lasting(status):
                     self._warn_once(problem)
-                    break  # the same request would be refused again
+                    break
                 retry_after = headers.get("retry-after", "")
                 if retry_after.isdecimal():
                     pause = float(retry_after)
             if attempt + 1 < limits.tries:
                 time.sleep(min(pause, _LONGEST_PAUSE))
         self._record_failure(started, problem)
-        is_refusal = status == 500 or (400 <= status < 500 and status not in (408, 429))
+        is_refusal = status == 500 or (status >= 400 and _is_lasting(status))
         raise (Refused if is_refusal else Outage)(f"{self._name}: {problem}")
 
     def _warn_once(self, problem: str) -> None:
@@ -182,6 +182,11 @@ class Service:
             time.monotonic() - since < outage_seconds,
             f"{self._name} has failed for over {outage_seconds:g} seconds: {problem}",
         )
+
+
+def _is_lasting(status: int) -> bool:
+    """Returns whether the same request would get this failing status again."""
+    return status < 500 and status not in (408, 429)
 
 
 def key_from(variable: str) -> str:

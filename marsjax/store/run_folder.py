@@ -52,13 +52,13 @@ def existing_run(run_dir: str) -> epath.Path:
         path.is_dir() and (path / _MANIFEST).exists(),
         f"{run_dir} is no run folder: it has no {_MANIFEST}",
     )
-    require_format(path, next(iter(read_rows(path / _MANIFEST)), {}), FORMAT_VERSION)
+    require_format(path, _manifest(path), FORMAT_VERSION)
     return path
 
 
 def stored_identity(folder: epath.Path) -> RunIdentity:
     """Returns the identity under which the run in a folder last trained."""
-    return RunIdentity.from_json(read_rows(folder / _MANIFEST)[0]["identity"])
+    return RunIdentity.from_json(_manifest(folder)["identity"])
 
 
 def stored_flags(folder: epath.Path) -> dict[str, str]:
@@ -73,6 +73,11 @@ def stored_flags(folder: epath.Path) -> dict[str, str]:
             name, _, value = flagfiles.argument_of(line).removeprefix("--").partition("=")
             flags[name] = value
     return flags
+
+
+def stored_flags_if_any(folder: epath.Path) -> dict[str, str] | None:
+    """Returns a folder's `stored_flags`, or None if no run has begun there."""
+    return stored_flags(folder) if (folder / _FLAGS).exists() else None
 
 
 class RunFolder:
@@ -98,7 +103,7 @@ class RunFolder:
     @property
     def flags(self) -> dict[str, str]:
         """The flags that the folder holds. Until `begin` they are the earlier command's."""
-        return stored_flags(self.path) if (self.path / _FLAGS).exists() else {}
+        return stored_flags_if_any(self.path) or {}
 
     def require_same_run(self, stored: Mapping[str, Any]) -> None:
         """Raises an error that names the flags in which a stored identity differs from ours."""
@@ -113,8 +118,9 @@ class RunFolder:
 
     def _reader_hint(self, changed: Collection[str]) -> str:
         """Returns a sentence for a run whose data may differ only in how it is now read."""
-        manifest = next(iter(read_rows(self.path / _MANIFEST)), {}) if changed else {}
-        if "--train_data" not in changed or manifest.get("task_reader", 1) == READER_VERSION:
+        if "--train_data" not in changed:
+            return ""
+        if _manifest(self.path).get("task_reader", 1) == READER_VERSION:
             return ""
         return (
             f". If you have not changed {self.flags.get('train_data', 'the files')}, its tasks now "
@@ -228,3 +234,7 @@ class RunFolder:
     def _write(self, name: str, text: str) -> None:
         self.lock.check()
         storage.write_text(self.path / name, text)
+
+
+def _manifest(folder: epath.Path) -> dict[str, Any]:
+    return next(iter(read_rows(folder / _MANIFEST)), {})
