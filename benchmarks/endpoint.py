@@ -4,6 +4,7 @@
 
 A two-role agent on the real client trains beside a system that makes the same requests through
 `ctx`. They have the same seeds and a learning rate of 0, so they sample and train the same tokens.
+Then many agents call a scripted sampler, which shows what their worker processes cost.
 """
 
 import argparse
@@ -14,18 +15,22 @@ import io
 import statistics
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
 import openai
+import psutil
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import marsjax
 from marsjax.devices import environment
+from marsjax.testing import play
 
 ROLES, TASKS, GROUP_SIZE = ("solver", "verifier"), 2, 8
 REPLY_TOKENS = 16
+MANY_AGENTS = 256
 CLIENT = openai.OpenAI(api_key="unused")
 
 
@@ -57,6 +62,9 @@ def agent(task: marsjax.Task, urls: dict[str, str]) -> dict[str, int]:
 class Direct(marsjax.Agent):
     """The same rollouts, with no client and no server."""
 
+    def prepare(self) -> None:
+        """Starts no workers."""
+
     async def rollout(self, ctx: marsjax.Context, task: marsjax.Task) -> None:
         """Emits the groups that the agent would."""
         pairs = await asyncio.gather(*(self._pair(ctx, task, i) for i in range(self.group_size)))
@@ -74,14 +82,14 @@ class Direct(marsjax.Agent):
 
 
 def updates(system: type[marsjax.Agent], model: str, steps: int) -> list[dict[str, Any]]:
-    """Returns the rows of metrics of a run."""
+    """Returns the rows of metrics of a run, after a first update in which the workers start."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         result = marsjax.train(
             folder,
             system=system(agent=agent, roles=ROLES, group_size=GROUP_SIZE),
             model=model,
             train_data="arithmetic",
-            steps=steps,
+            steps=steps + 1,
             learning_rate=0,
             role_max_prompt_tokens=256,
             role_max_tokens=REPLY_TOKENS,
@@ -92,7 +100,7 @@ def updates(system: type[marsjax.Agent], model: str, steps: int) -> list[dict[st
             row_lengths=[512],
             remat=False,
         )
-    return list(result["metrics"])
+    return list(result["metrics"])[1:]
 
 
 def seconds(rows: list[dict[str, Any]]) -> float:
@@ -104,6 +112,27 @@ def idle_seconds(rows: list[dict[str, Any]]) -> float:
     """Returns the mean time of an update's rollouts in which the devices had nothing to do."""
     return statistics.fmean(
         row["seconds/rollout"] - row["seconds/prefill"] - row["seconds/decode"] for row in rows
+    )
+
+
+def measure_workers() -> None:
+    """Prints how long many workers take to start, their calls a second, and their memory."""
+    before = set(psutil.Process().children(recursive=True))
+    system = marsjax.Agent(agent=agent, roles=ROLES, group_size=MANY_AGENTS)
+    times = []
+    for _ in range(6):
+        started = time.monotonic()
+        play(system.rollout, marsjax.Task("1+1", ()), lambda role, prompt, index: "2")
+        times.append(time.monotonic() - started)
+    usual = statistics.median(times[1:])
+    workers = set(psutil.Process().children(recursive=True)) - before
+    memory = [worker.memory_full_info() for worker in workers]
+    own = statistics.median(each.uss for each in memory) / 1e6
+    whole = statistics.median(each.rss for each in memory) / 1e6
+    print(
+        f"{MANY_AGENTS} workers start in {times[0] - usual:.1f} s, and make "
+        f"{MANY_AGENTS * len(ROLES) / usual:.0f} calls a second. "
+        f"Each has {own:.0f} MB of its own, and shares {whole - own:.0f} MB."
     )
 
 
@@ -132,6 +161,7 @@ def main() -> None:
         extras = [measure(served) - measure(direct) for direct, served in rounds]
         extra, spread = statistics.median(extras), f"{min(extras):+.2f} to {max(extras):+.2f}"
         print(f"The endpoint adds {extra:.2f} s to {name} ({spread}): {extra / whole:.1%}")
+    measure_workers()
     print(f"logprob_gap {max(row['logprob_gap'] for _, rows in rounds for row in rows):.0e}")
 
 

@@ -7,6 +7,7 @@ private, and may change.
 from marsjax.api import compare, evaluate, export, load, train
 from marsjax.core.agents.context import Context
 from marsjax.core.agents.declarations import Legend, Score, ToolLoop
+from marsjax.core.agents.grammar import AllowedCalls
 from marsjax.core.agents.groups import Group
 from marsjax.core.agents.reply_format import ReplyFormat
 from marsjax.core.agents.stateless import stateless
@@ -20,6 +21,7 @@ from marsjax.graders.qa import grade_exact, grade_f1
 from marsjax.options import Trait, option
 from marsjax.server.loaded import LoadedSystem
 from marsjax.systems.agent import Agent
+from marsjax.systems.environment import EnvironmentSystem
 from marsjax.systems.prompts import Prompt, Prompts, load_prompts
 from marsjax.systems.research import Research
 from marsjax.systems.single import Single
@@ -29,8 +31,10 @@ from marsjax.tools.toolbox import Toolbox
 
 __all__ = [
     "Agent",
+    "AllowedCalls",
     "Context",
     "CutOff",
+    "EnvironmentSystem",
     "Group",
     "Legend",
     "LoadedSystem",

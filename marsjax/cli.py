@@ -13,7 +13,6 @@ from typing import NoReturn
 from marsjax.devices import environment
 from marsjax.errors import MarsjaxError, Stopped
 from marsjax.files import console
-from marsjax.server.sessions import have_agents_run
 from marsjax.store import VERSION
 
 _EXIT_SECONDS = 15
@@ -21,7 +20,7 @@ COMMANDS = {
     "train": "train a system by GRPO",
     "evaluate": "score a run or a model on task files",
     "ask": "put one question to a system, and watch its turns",
-    "serve": "serve a system and its roles through OpenAI's chat completions",
+    "serve": "serve a system and its roles through OpenAI's APIs",
     "report": "write a run's curves and rollouts as one HTML page",
     "compare": "compare runs, with intervals over their seeds",
     "export": "write a checkpoint as a Hugging Face model, or a PEFT adapter",
@@ -39,8 +38,8 @@ def launch(*command: str) -> NoReturn:
     sys.excepthook = _show_traceback
     status = main(arguments)
     console.flush()
-    if status or have_agents_run():
-        # Python waits at exit for every executor's threads, which may hold an agent or a compiler.
+    if status:
+        # Python waits at exit for every executor's threads, which may hold a tool or a compiler.
         last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [status])
         last_resort.daemon = True
         last_resort.start()

@@ -35,6 +35,17 @@ class CutOff(MarsjaxError):
     """A question has no answer, because the last reply reached its role's `max_tokens`."""
 
 
+class BadSchema(MarsjaxError):
+    """A reply's schema, or that of the tool named `tool`, cannot be enforced while sampling.
+
+    `tool` is "" where the fault is that of all the tools together.
+    """
+
+    def __init__(self, message: str, tool: str | None = None) -> None:
+        super().__init__(message)
+        self.tool = tool
+
+
 class BucketError(MarsjaxError):
     """A bucket refuses a request, or has been failing for minutes. No file need be damaged."""
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.compiler import compiler_settings
+
 # Before JAX is imported: libtpu must never look for the cloud's metadata server.
 os.environ.update(
     JAX_PLATFORMS="cpu",
@@ -19,9 +21,12 @@ os.environ.update(
 _OWNS_COMPILED = "JAX_COMPILATION_CACHE_DIR" not in os.environ
 if _OWNS_COMPILED:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="marsjax-compiled-")
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.02"
 # The tiny model's programs take far longer to optimise than to run.
-os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+os.environ.update(compiler_settings(os.environ.get("JAX_DISABLE_MOST_OPTIMIZATIONS") == "0"))
+
+# Imports and tracing make millions of objects, which Python would search for cycles too often.
+gc.set_threshold(20_000)
 
 import jax  # noqa: E402
 
@@ -32,6 +37,10 @@ pytest_plugins = ["tests.support.fixtures"]
 
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=2, help="SIGKILLs in each run of test_kills.py")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what is imported stays, so no later collection need look at it
 
 
 def pytest_unconfigure():

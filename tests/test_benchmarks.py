@@ -80,7 +80,7 @@ def test_the_accelerator_benchmark_passes_on_a_cpu_with_no_other_package(
 @runs("pipeline")
 def test_segments_halve_the_decode_steps_of_a_trained_token(name):
     modes = "--mode=synchronous", "--mode=pipelined with segments"
-    result = run_script(f"benchmarks/{name}.py", *modes, timeout=900, optimized=True)
+    result = run_script(f"benchmarks/{name}.py", *modes, "--updates=2", timeout=900)
     assert result.returncode == 0, result.stderr[-3000:]
     figures = json.loads(result.stdout.splitlines()[-1])
     plain, segmented = figures["synchronous"], figures["pipelined with segments"]
@@ -116,6 +116,16 @@ def test_only_layers_with_full_attention_grow_with_the_context(run_main):
     *_, shares = run_main("--contexts", 1024, 2048, SIZES=sizes, REPEATS=0)
     caches = {name: each["cache"] for name, each in json.loads(shares).items()}
     assert caches == {"full": 1, "recurrent": 0.25, "windowed": 0.25}
+
+
+@pytest.mark.slow
+@runs("structured")
+def test_free_and_structured_replies_are_timed_at_one_length(run_main):
+    *_, last = run_main(
+        "--model=random:layers=1,hidden=16", "--requests=2", "--tokens=4", "--rounds=1"
+    )
+    speeds = json.loads(last)["tokens_a_second"]
+    assert len(speeds) == 3 and min(speeds.values()) > 0
 
 
 @pytest.mark.slow
@@ -168,7 +178,9 @@ def test_each_part_of_the_updates_benchmark(run_main):
 @pytest.mark.slow
 @runs("endpoint")
 def test_the_endpoint_and_its_control_sample_the_same_tokens(run_main):
-    lines = run_main("--model=random:layers=1,hidden=16", "--rounds=1", REPLY_TOKENS=4)
+    model = "--model=random:layers=1,hidden=16"
+    lines = run_main(model, "--rounds=1", REPLY_TOKENS=4, MANY_AGENTS=2)
+    assert re.fullmatch(r"2 workers start in .* Each has [1-9]\d* MB of its own.*", lines[-2])
     direct, served = re.findall(r"(\d+) tokens", lines[0])
     assert direct == served != "0" and float(lines[-1].removeprefix("logprob_gap")) < 1e-4
 

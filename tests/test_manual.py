@@ -41,7 +41,7 @@ def test_every_flag_that_a_page_mentions_exists():
     known = set(re.findall(r"--([\w<>]+)", reference + "".join(map(Path.read_text, scripts))))
     for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")):
         for name in re.findall(r"`--(?!xla_)(\w+)[`=]", prose(page)):
-            general = re.sub("^(no)?(solver|verifier|corrector|system[12])_", "<role>_", name)
+            general = re.sub("^(no)?(role|solver|verifier|corrector|system[12])_", "<role>_", name)
             assert {name, general, name.removeprefix("no")} & known, f"{page.name}: --{name}"
 
 

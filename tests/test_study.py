@@ -161,6 +161,7 @@ def test_a_job_needs_only_jobs_of_earlier_stages():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_the_corrector_does_worse_with_another_puzzles_report(tmp_path):
     flags = {"flagfile": "puzzles", "eval_tasks": 256, "eval_vote": False}
     scores = []

@@ -246,6 +246,11 @@ def test_every_recipe_passes_the_check(monkeypatch, recipe):
     prepare([f"--flagfile={recipe}", "--train_data=gs://bucket/tasks.jsonl"])
 
 
+def test_the_check_does_not_wait_for_the_chats_that_made_puzzler(monkeypatch):
+    monkeypatch.setattr("marsjax.data.thinking_puzzles.thinking_demonstrations", pytest.fail)
+    assert "--warm_start=thinking_puzzles" in prepare(["--flagfile=puzzler"]).arguments
+
+
 def test_what_a_users_code_imports_and_its_flags_name_is_sent(tmp_path, monkeypatch):
     files = {
         "mine/system.py": "import dataclasses, marsjax, sent_helpers.text\n"

@@ -91,7 +91,11 @@ class FakeWorker(CheckpointedWorker):
         )
         mesh = types.SimpleNamespace(shape={"data": shapes.replicas, "fsdp": 1, "expert": 1})
         self.learner_setup = types.SimpleNamespace(
-            mesh=mesh, model=model, objective=Objective(), chunk_size=chunk_size
+            mesh=mesh,
+            model=model,
+            vocab_size=model.vocab_size,
+            objective=Objective(),
+            chunk_size=chunk_size,
         )
         weights = {"embedding": jnp.zeros(8)}
         self.state = TrainState(weights, weights, weights, jnp.int32(0))

@@ -9,7 +9,7 @@ agents.set_tracing_disabled(True)  # or the SDK would send each run's trace to O
 CLIENT = openai.AsyncOpenAI(api_key="unused")
 
 
-@agents.function_tool
+@agents.function_tool(strict_mode=False)  # so the form of a call is learnt, and not enforced
 def add(a: int, b: int) -> int:
     """Adds two whole numbers."""
     return a + b
@@ -22,7 +22,7 @@ async def calculate(task: marsjax.Task, urls: dict[str, str]) -> float:
         name="Calculator",
         instructions="Call add, and then give the sum.",
         tools=[add],
-        model=agents.OpenAIChatCompletionsModel("any", client),
+        model=agents.OpenAIResponsesModel("any", client),
     )
     # Taking too many turns raises an error, and so earns the least reward.
     result = await agents.Runner.run(calculator, task.question, max_turns=3)

@@ -6,7 +6,7 @@ from marsjax.commands.config import AskConfig
 from marsjax.commands.load import open_engine, rollout_config
 from marsjax.commands.parsing import ASK
 from marsjax.core.agents.context import Context
-from marsjax.core.agents.system import System, answer_of_system
+from marsjax.core.agents.system import System, answer_of_system, require_answer
 from marsjax.core.rollout.driver import Driver
 from marsjax.errors import CutOff, MarsjaxError, require
 from marsjax.evaluation.transcripts import block, event_block
@@ -18,6 +18,7 @@ def run(config: AskConfig) -> None:
     """Asks the question, and prints the turns and the answer."""
     question = config.asked.question.strip()
     require(question, "ask needs a question, after its flags")
+    require_answer(config.system)
     with open_engine(config) as engine:
         if engine is None:
             return

@@ -8,7 +8,7 @@ from typing import Any
 from marsjax.commands.config import EvaluateConfig
 from marsjax.commands.load import open_engine, rollout_config
 from marsjax.commands.parsing import EVALUATE
-from marsjax.core.agents.system import legend_of
+from marsjax.core.agents.system import legend_of, require_scores
 from marsjax.errors import require
 from marsjax.evaluation.demonstrating import label_warnings, rewarded_chats, roll_out
 from marsjax.evaluation.evaluation import Evaluation, held_out_files
@@ -33,6 +33,8 @@ def run(config: EvaluateConfig) -> dict[str, Any]:
     )
     files = held_out_files(scoring, scoring, config.needs_references, not config.searches)
     require(files, "evaluate needs --eval_data")
+    if not scoring.demonstrate:
+        require_scores(config.system)
     with open_engine(config) as engine:
         if engine is None:
             return {}

@@ -10,6 +10,8 @@ from etils import epath
 
 from marsjax.commands.config import AskConfig, EvaluateConfig, LoadConfig, PlanConfig, ServeConfig
 from marsjax.core.agents.system import System
+from marsjax.data.seeds import names_seeds
+from marsjax.data.task_sets import source_names
 from marsjax.errors import require
 from marsjax.files import console
 from marsjax.flags.fields import Flag, build, flags_of
@@ -85,6 +87,7 @@ class TrainingParser(SystemParser[Config]):
         for name in system.flag_defaults:
             require(name in names, f"flag_defaults names the unknown flag {name!r}")
         values = given.values(flags) | {"system": chosen.name}
+        flags = _without_unsuited_seeds(flags, values, system)
         if self._resumes:
             run_dir = run_dir or _default_run_dir(
                 _with_importance_cap(flags, values, system), values
@@ -173,6 +176,16 @@ def _default_run_dir(flags: Sequence[Flag], values: Mapping[str, Any]) -> str:
 
 def _with_defaults(flags: Sequence[Flag], defaults: Mapping[str, Any]) -> list[Flag]:
     return [f.with_default(defaults[f.name]) if f.name in defaults else f for f in flags]
+
+
+def _without_unsuited_seeds(
+    flags: list[Flag], values: Mapping[str, Any], system: type[System]
+) -> list[Flag]:
+    """Returns the flags, with no held-out seeds by default if a run trains on task files."""
+    has_files = not all(map(names_seeds, source_names(values.get("train_data", ""))))
+    if has_files and names_seeds(system.flag_defaults.get("eval_data", "")):
+        return _with_defaults(flags, {"eval_data": ""})
+    return flags
 
 
 def _with_importance_cap(

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from marsjax.commands.parsing import TrainingParser
 from marsjax.commands.worker_needs import Needs, needs_of, searches_with
+from marsjax.data import thinking_puzzles
 from marsjax.data.corpus import GENERATED
 from marsjax.data.demonstrations import load_demonstrations
 from marsjax.data.sources import local_files
@@ -114,7 +115,8 @@ def _check_inputs(config: TrainConfig) -> None:
         if not locations.is_remote(name):
             held_out_tasks(config.tasks, name, require_answers=config.needs_references)
     for name in source_names(config.warm_start.warm_start):
-        if not locations.is_remote(name):
+        # Those generated chats take most of a minute to make, and no flag can spoil them.
+        if not locations.is_remote(name) and name != thinking_puzzles.NAME:
             load_demonstrations(name)
     config.system.check_settings()
     if template := config.run.chat_template:

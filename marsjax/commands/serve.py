@@ -1,4 +1,4 @@
-"""`marsjax serve`: a trained system, and each of its roles, behind OpenAI's chat completions."""
+"""`marsjax serve`: a trained system, and each of its roles, behind OpenAI's APIs."""
 
 import contextlib
 import threading

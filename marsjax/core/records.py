@@ -3,12 +3,15 @@
 import array
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
+from marsjax.core.masks import FORCED, Mask
+from marsjax.core.matcher import Grammar
 from marsjax.core.routes import RouteBlock, Routes
 
 RequestKey = tuple[int, int]
@@ -19,7 +22,7 @@ Ints: TypeAlias = "array.array[int]"
 
 
 Finish = Literal["end", "stop", "length"]
-"""Why a reply ended: an end token, a stop string or `max_tokens`."""
+"""Why a reply ended: an end token, a stop string, or being cut off, as `max_tokens` does."""
 
 
 def ints(values: Iterable[int] = ()) -> Ints:
@@ -73,6 +76,8 @@ class Request:
     top_k: int = 0
     stop: tuple[str, ...] = ()
     thinking: Thinking | None = dataclasses.field(default=None, compare=False)
+    grammar: Grammar | None = dataclasses.field(default=None, compare=False)
+    """What each reply must follow, if it is a structured one."""
 
 
 @dataclasses.dataclass
@@ -89,6 +94,8 @@ class Reply:
     """None while it is still being sampled."""
     routes: Routes = dataclasses.field(default_factory=Routes)
     """Empty unless they are recorded, and again once the reply has gone into a group."""
+    masks: list[Mask] = dataclasses.field(default_factory=list)
+    """The mask under which each token was drawn. It is empty for a reply with no grammar."""
 
     @classmethod
     def unsampled(cls, tokens: Iterable[int], finish: Finish | None = None) -> "Reply":
@@ -100,8 +107,9 @@ class Reply:
         """Returns a copy that is unaffected when this reply grows or drops its routes."""
         routes = Routes(self.routes.blocks())
         if self.finish:
-            return Reply(self.tokens, self.logprobs, self.versions, self.finish, routes)
-        return Reply(self.tokens[:], self.logprobs[:], self.versions[:], None, routes)
+            return dataclasses.replace(self, routes=routes)
+        columns = self.tokens[:], self.logprobs[:], self.versions[:]
+        return Reply(*columns, finish=None, routes=routes, masks=self.masks[:])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -111,7 +119,7 @@ class Sample:
     role: str
     tokens: Int[np.ndarray, "length"]
     sampled: Int[np.ndarray, "sampled"]
-    """The indices in `tokens` of those that the policy sampled. They serve as the loss mask."""
+    """The indices in `tokens` of those that were sampled. They serve as the loss mask."""
     logprobs: Float[np.ndarray, "sampled"]
     versions: Int[np.ndarray, "sampled"]
     temperatures: Float[np.ndarray, "sampled"]
@@ -123,3 +131,12 @@ class Sample:
     """Whether its group counts it as right. Only a right sample's mastered tokens are masked."""
     adapter: int = 0
     """The index of the adapter that it trains. The learner sets it from the role."""
+    masks: tuple[Mask, ...] = ()
+    """The mask under which each sampled token was drawn. Empty if all were free."""
+
+    @functools.cached_property
+    def chosen(self) -> Bool[np.ndarray, "sampled"]:
+        """Whether each sampled token was the policy's choice. One that was forced has no loss."""
+        if not self.masks:
+            return np.ones(len(self.sampled), bool)
+        return np.array([mask != FORCED for mask in self.masks])

@@ -10,8 +10,9 @@ from typing import Any
 from marsjax.core.agents.call_syntax import JsonCalls
 from marsjax.core.agents.chat import Chat
 from marsjax.core.agents.messages import BadMessage
+from marsjax.core.agents.samples import to_sample
 from marsjax.core.agents.template import TemplateFailed
-from marsjax.core.agents.turns import Message, Turn, to_sample
+from marsjax.core.agents.turns import Message, Turn
 from marsjax.core.records import Reply, Request, Sample
 from marsjax.data import thinking_puzzles
 from marsjax.data.call_spelling import in_format

@@ -9,6 +9,7 @@ import numpy as np
 
 from marsjax.core.records import Task
 from marsjax.data.puzzles import puzzle_tasks
+from marsjax.data.seeds import seed_tasks
 from marsjax.errors import require
 
 _NAME = re.compile(r"arithmetic(?P<test>_test)?(?::(?P<bound>.*))?")
@@ -30,11 +31,14 @@ def generated_tasks(name: str) -> list[Task] | None:
     "arithmetic_test" is a fifth of the pairs, which "arithmetic" has in neither order.
     "facts" and "facts_test" ask about the corpus "facts".
     "puzzles" and "puzzles_test" ask which three of six numbers make a target.
+    "seeds" and "seeds_test" are seeds for an environment.
     """
     if name in ("facts", "facts_test"):
         return _fact_tasks(held_out=name == "facts_test")
     if (puzzles := puzzle_tasks(name)) is not None:
         return puzzles
+    if (seeds := seed_tasks(name)) is not None:
+        return seeds
     if not (match := _NAME.fullmatch(name)):
         return None
     bound = "50" if match["bound"] is None else match["bound"]

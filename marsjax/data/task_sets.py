@@ -118,7 +118,7 @@ class TaskConfig(Columns):
     train_data: str = option(
         "",
         "The training tasks: files, globs, URLs or hf://datasets/ paths, separated by commas, or "
-        "one of the generated sets arithmetic, facts and puzzles.",
+        "one of the generated sets arithmetic, facts, puzzles and seeds.",
         Trait.PATH_LIST,
     )
     train_weights: tuple[float, ...] = option(

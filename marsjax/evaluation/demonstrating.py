@@ -28,9 +28,24 @@ def rewarded_chats(
     """
     by_sample = {}
     for key, events in folder.events({sample.key for sample in samples}):
-        by_sample[key] = [json.dumps(each["chat"]) for each in events if each["kind"] == "rewarded"]
+        chats = [each["chat"] for each in events if each["kind"] == "rewarded"]
+        by_sample[key] = _longest_chats(chats)
     in_order = (chat for key in sorted(by_sample) for chat in sorted(by_sample[key]))
     yield from map(json.loads, dict.fromkeys(in_order))
+
+
+def _longest_chats(chats: Sequence[dict[str, Any]]) -> list[str]:
+    """Returns the chats as JSON, without those that another one goes on with, and so teaches."""
+    texts: list[str] = []
+    continued: set[str] = set()
+    for chat in sorted(chats, key=lambda chat: -len(chat["messages"])):
+        if (text := json.dumps(chat)) not in continued:
+            texts.append(text)
+            messages = chat["messages"]
+            for end in range(1, len(messages)):
+                if messages[end - 1]["role"] == "assistant":
+                    continued.add(json.dumps(chat | {"messages": messages[:end]}))
+    return texts
 
 
 def label_warnings(chats: Sequence[dict[str, Any]]) -> list[str]:

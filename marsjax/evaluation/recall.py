@@ -83,4 +83,6 @@ class RecallingEndpoint:
 def _request_digest(request: Request) -> str:
     names = [field.name for field in dataclasses.fields(request) if field.compare]
     fields = {name: getattr(request, name) for name in names}
+    if request.grammar:
+        fields["grammar"] = request.grammar.text
     return digest(fields | {"key": None, "prompt": request.prompt.tolist()})

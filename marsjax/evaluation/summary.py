@@ -41,7 +41,7 @@ def summary(
     for role in ("", *_answerers(samples)):
         suffix = f"/{role}" if role else ""
         places = _places(system, tasks, f"accuracy{suffix}")
-        if not places or (role and f"accuracy{suffix}" not in means):  # `summarize` may drop one
+        if not places or f"accuracy{suffix}" not in means:  # `summarize` may drop one
             continue
         scored = [tasks[at] for at in places]
         row = _answerer_statistics(system, scored, suffix)

@@ -18,12 +18,13 @@ from jaxtyping import Array, Bool, Float, Int
 from marsjax.devices import mesh as meshes
 from marsjax.kernels import logprobs_tpu, logprobs_xla, tpu
 from marsjax.kernels.backends import tpu_backends
+from marsjax.kernels.logprobs_masks import TokenMasks, words_of_tokens
 from marsjax.kernels.logprobs_tile import OnlineSoftmax, Shard, Tiles, Upstream
 from marsjax.kernels.references import reference_logprobs
 
 BACKENDS = ("auto", "pallas", "interpret", "xla", "reference")
 _ROWS, _VOCAB = P(meshes.BATCH), P("tensor")
-_INPUTS = (_ROWS, _VOCAB, _ROWS, _ROWS, _ROWS)
+_INPUTS = (_ROWS, _VOCAB, _ROWS, _ROWS, _ROWS, _ROWS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,18 +67,19 @@ def token_logprobs(
     vocab_size: int,
     kernel: LossKernel,
     soft_cap: float = 0.0,
+    masks: TokenMasks | None = None,
 ) -> tuple[Float[Array, "rows targets"], Float[Array, "rows targets"]]:
     """Returns the log-prob of each of `tokens`, and the entropy of its distribution.
 
     The distribution is softmax(hidden @ unembedding.T / temperature). Both results are float32, and
     0 where `active` is false, whatever the inputs hold there. Only the first `vocab_size` rows of
     `unembedding` take part. A `soft_cap` makes the logits soft_cap * tanh(logits / soft_cap)
-    before the temperature.
+    before the temperature. With `masks`, each softmax is over the tokens that its mask allows.
     """
-    inputs = hidden, unembedding, tokens, temperature, active
+    inputs = hidden, unembedding, tokens, temperature
     if kernel.backend == "reference":
-        return reference_logprobs(*inputs, vocab_size, soft_cap)
-    return _fused(vocab_size, kernel, soft_cap, *inputs)
+        return reference_logprobs(*inputs, active, vocab_size, soft_cap, masks)
+    return _fused(vocab_size, kernel, soft_cap, *inputs, masks, active)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
@@ -89,23 +91,22 @@ def _fused(
     unembedding: Array,
     tokens: Array,
     temperature: Array,
+    masks: TokenMasks | None,
     active: Array,
 ) -> tuple[Array, Array]:
     """Returns what `token_logprobs` does, by tiles and with a gradient of its own."""
-    inputs = hidden, unembedding, tokens, temperature, active
+    inputs = hidden, unembedding, tokens, temperature, masks, active
     return _forward(vocab_size, kernel, soft_cap, *inputs)[0]
 
 
-def _forward(
-    vocab_size: int, kernel: LossKernel, soft_cap: float, *inputs: Array
-) -> tuple[Any, Any]:
+def _forward(vocab_size: int, kernel: LossKernel, soft_cap: float, *inputs: Any) -> tuple[Any, Any]:
     """Returns the log-probs and entropies, and what the backward pass needs.
 
     Each device takes the softmax of its part of the vocabulary, and the tensor axis joins them.
     """
 
     @jax.shard_map(mesh=kernel.mesh, in_specs=_INPUTS, out_specs=_ROWS, check_vma=False)
-    def on_device(*inputs: Array) -> tuple[Array, ...]:
+    def on_device(*inputs: Any) -> tuple[Array, ...]:
         order = _ActiveFirst(inputs[-1], kernel.tiles.tokens)
         shard = _local_shard(order, vocab_size, soft_cap, *inputs[:-1])
         if kernel.backend == "xla":
@@ -132,7 +133,7 @@ def _backward(
     @jax.shard_map(
         mesh=kernel.mesh, in_specs=(_INPUTS, _ROWS), out_specs=(_ROWS, _VOCAB), check_vma=False
     )
-    def on_device(inputs: tuple[Array, ...], columns: Upstream) -> tuple[Array, Array]:
+    def on_device(inputs: tuple[Any, ...], columns: Upstream) -> tuple[Array, Array]:
         # A clipped or mastered token has no cotangent, and costs nothing here.
         active = inputs[-1] & ((columns.d_logp != 0) | (columns.d_entropy != 0))
         order = _ActiveFirst(active, kernel.tiles.tokens)
@@ -150,7 +151,7 @@ def _backward(
         return order.restore(d_hidden), d_unembedding
 
     d_hidden, d_unembedding = on_device(inputs, Upstream(log_sum_exp, entropy, *cotangents))
-    return d_hidden, d_unembedding, None, None, None
+    return d_hidden, d_unembedding, None, None, None, None
 
 
 _fused.defvjp(_forward, _backward)
@@ -191,11 +192,18 @@ def _local_shard(
     unembedding: Array,
     tokens: Array,
     temperature: Array,
+    masks: TokenMasks | None,
 ) -> Shard:
     """Returns this device's inputs: the active tokens, and labels within its own vocabulary."""
     first_id = jax.lax.axis_index("tensor") * len(unembedding)
     local_size = jnp.clip(vocab_size - first_id, 0, len(unembedding))
     labels = order.compact(tokens) - first_id
+    words = None
+    if masks is not None:
+        rows, size, _ = masks.table.shape
+        index = order.compact(masks.index + size * jnp.arange(rows)[:, None])
+        table = masks.table.reshape(rows * size, -1)
+        words = words_of_tokens(table, index, first_id, len(unembedding))
     return Shard(
         unembedding=unembedding,
         vocab_size=local_size,
@@ -204,4 +212,5 @@ def _local_shard(
         inverse_temperature=order.compact(1 / temperature.astype(jnp.float32))[None],
         blocks=order.blocks,
         soft_cap=soft_cap,
+        mask_words=words,
     )

@@ -61,8 +61,8 @@ class Tile(NamedTuple):
 
     unembedding: Float[Array, "vocab hidden"]
     ids: Int[Array, "vocab 1"]
-    included: Bool[Array, "vocab 1"]
-    """Whether each row counts: it is a real token's, and no other tile's."""
+    included: Bool[Array, "vocab #tokens"]
+    """Whether each row counts: it is a real token's, no other tile's, and not masked."""
     hidden: Float[Array, "tokens hidden"]
     labels: Int[Array, "1 tokens"]
     inverse_temperature: Float[Array, "1 tokens"]
@@ -136,3 +136,5 @@ class Shard(NamedTuple):
     blocks: Int[Array, ""]
     """How many leading token blocks hold work. `tokens` is a whole number of blocks."""
     soft_cap: float
+    mask_words: Int[Array, "vocab/32 tokens"] | None = None
+    """A bit for each row of `unembedding` that a token could have been; None allows all."""

@@ -14,6 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
+from marsjax.kernels.logprobs_masks import WORD_BITS, is_allowed
 from marsjax.kernels.logprobs_tile import OnlineSoftmax, Shard, Tile, Tiles, Upstream
 from marsjax.kernels.tpu import Chip, compiler_params
 
@@ -46,6 +47,9 @@ def forward(shard: Shard, tiles: Tiles, chip: Chip, interpret: bool) -> OnlineSo
         return jnp.clip(t, 0, jnp.maximum(sizes[0] - 1, 0))
 
     row = pl.BlockSpec((1, tiles.tokens), lambda t, v, sizes: (0, token_block(t, sizes)))
+    masks, mask_specs = _masks(
+        shard, tiles, lambda t, v, sizes: (*vocab_block(t, v, sizes), token_block(t, sizes))
+    )
     rows = pl.pallas_call(
         functools.partial(_forward_kernel, soft_cap=shard.soft_cap),
         name="fused_logprobs_forward",
@@ -58,18 +62,19 @@ def forward(shard: Shard, tiles: Tiles, chip: Chip, interpret: bool) -> OnlineSo
                 pl.BlockSpec((tiles.tokens, width), lambda t, v, sizes: (token_block(t, sizes), 0)),
                 row,
                 row,
+                *mask_specs,
             ],
             out_specs=[pl.BlockSpec((1, tiles.tokens), lambda t, v, sizes: (0, t))] * 4,
         ),
         compiler_params=compiler_params(chip, ("parallel", "arbitrary")),
         interpret=interpret,
-    )(*_operands(shard))
+    )(*_operands(shard), *masks)
     return OnlineSoftmax(*rows)
 
 
 def _forward_kernel(sizes: Any, *refs: Any, soft_cap: float) -> None:
     """Adds one vocabulary tile to the softmax sums of one block of tokens."""
-    inputs, softmax = refs[:4], refs[4:]
+    inputs, softmax = refs[:-4], refs[-4:]
     block, vocab_tile = pl.program_id(0), pl.program_id(1)
 
     def store(values: OnlineSoftmax) -> None:
@@ -97,15 +102,18 @@ def backward(
     def token_block(t: Array, sizes: Any) -> Array:
         return jnp.clip(t, 0, jnp.maximum(sizes[0] - 1, 0))
 
-    vocab_rows = pl.BlockSpec(
-        (tiles.vocab, width),
-        lambda core, v, t, sizes: (jnp.minimum(core * per_core + v, vocab_tiles - 1), 0),
+    def vocab_block(core: Array, v: Array) -> tuple[Array, int]:
+        return jnp.minimum(core * per_core + v, vocab_tiles - 1), 0
+
+    vocab_rows = pl.BlockSpec((tiles.vocab, width), lambda c, v, t, sizes: vocab_block(c, v))
+    masks, mask_specs = _masks(
+        shard, tiles, lambda c, v, t, sizes: (*vocab_block(c, v), token_block(t, sizes))
     )
     hidden = pl.BlockSpec((tiles.tokens, width), lambda c, v, t, sizes: (token_block(t, sizes), 0))
     row = pl.BlockSpec((1, tiles.tokens), lambda c, v, t, sizes: (0, token_block(t, sizes)))
     in_hbm = pl.BlockSpec(memory_space=pl.ANY)
     d_hidden = jnp.zeros((cores, tokens, width), jnp.float32)
-    operands = (*_operands(shard), *upstream, d_hidden)
+    operands = (*_operands(shard), *masks, *upstream, d_hidden)
     d_hidden, d_unembedding = pl.pallas_call(
         functools.partial(_backward_kernel, vocab_tiles=vocab_tiles, soft_cap=shard.soft_cap),
         name="fused_logprobs_backward",
@@ -113,7 +121,7 @@ def backward(
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
             grid=(cores, per_core, tokens // tiles.tokens),
-            in_specs=[vocab_rows, hidden, *[row] * 6, in_hbm],
+            in_specs=[vocab_rows, hidden, row, row, *mask_specs, *[row] * 4, in_hbm],
             out_specs=[in_hbm, vocab_rows],
             scratch_shapes=[
                 pltpu.VMEM((tiles.tokens, width), jnp.float32),
@@ -130,8 +138,8 @@ def backward(
 
 def _backward_kernel(sizes: Any, *refs: Any, vocab_tiles: int, soft_cap: float) -> None:
     """Adds the terms of one vocabulary tile and one block of tokens to both gradients."""
-    inputs, upstream = refs[:4], refs[4:8]
-    d_hidden_hbm, d_unembedding, d_hidden_sum, d_unembedding_sum, semaphore = refs[9:]
+    inputs, upstream = refs[:-10], refs[-10:-6]
+    d_hidden_hbm, d_unembedding, d_hidden_sum, d_unembedding_sum, semaphore = refs[-5:]
     core, block = pl.program_id(0), pl.program_id(2)
     vocab_tile = core * pl.num_programs(1) + pl.program_id(1)
     exists = vocab_tile < vocab_tiles
@@ -170,8 +178,21 @@ def _load_tile(
     included = ids < sizes[1]
     # Rows past a ragged edge hold whatever was in memory, and 0 * NaN is NaN.
     rows = jnp.where(included, unembedding[...].astype(jnp.float32), 0.0).astype(unembedding.dtype)
-    hidden, labels, inverse_temperature = (ref[...] for ref in per_token)
+    hidden, labels, inverse_temperature = (ref[...] for ref in per_token[:3])
+    for masks in per_token[3:]:
+        shape = WORD_BITS, len(hidden)
+        words = [jnp.broadcast_to(masks[at : at + 1, :], shape) for at in range(masks.shape[0])]
+        included &= is_allowed(jnp.concatenate(words), ids)
     return Tile(rows, ids, included, hidden, labels, inverse_temperature, soft_cap)
+
+
+def _masks(shard: Shard, tiles: Tiles, block_of: Any) -> tuple[list[Array], list[pl.BlockSpec]]:
+    """Returns the masks as [vocabulary tiles, words, tokens] and their blocks, if there are any."""
+    if shard.mask_words is None:
+        return [], []
+    size, tokens = tiles.vocab // WORD_BITS, len(shard.hidden)
+    words = jnp.pad(shard.mask_words, [(0, -len(shard.mask_words) % size), (0, 0)])
+    return [words.reshape(-1, size, tokens)], [pl.BlockSpec((None, size, tiles.tokens), block_of)]
 
 
 def _operands(shard: Shard) -> tuple[Array, ...]:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from marsjax.kernels.logprobs_masks import WORD_BITS, is_allowed
 from marsjax.kernels.logprobs_tile import OnlineSoftmax, Shard, Tile, Tiles, Upstream
 from marsjax.kernels.matmul import matmul, unfused_on_cpu
 
@@ -85,8 +86,11 @@ def _tile(shard: Shard, tiles: Tiles, rows: tuple[Array, Array, Array], at: Arra
     unembedding, ids, included = rows
     hidden = lax.dynamic_slice_in_dim(shard.hidden, at, tiles.tokens)
     labels, scale = _columns((shard.labels, shard.inverse_temperature), tiles, at)
-    ids = jnp.where(included, ids, -2)
-    return Tile(unembedding, ids, included, hidden, labels, scale, shard.soft_cap)
+    label_ids = jnp.where(included, ids, -2)
+    if shard.mask_words is not None:
+        words = _columns(shard.mask_words, tiles, at)[ids[:, 0] // WORD_BITS]
+        included &= is_allowed(words, ids)
+    return Tile(unembedding, label_ids, included, hidden, labels, scale, shard.soft_cap)
 
 
 def _d_hidden(tile: Tile, d_logits: Array) -> Array:
@@ -103,7 +107,7 @@ def _d_hidden(tile: Tile, d_logits: Array) -> Array:
 
 
 def _columns(rows: Any, tiles: Tiles, at: Array) -> Any:
-    """Returns the block of tokens that starts `at`, from each [1, tokens] array of a tree."""
+    """Returns the block of tokens that starts `at`, from each [..., tokens] array of a tree."""
     return jax.tree.map(lambda row: lax.dynamic_slice_in_dim(row, at, tiles.tokens, 1), rows)
 
 

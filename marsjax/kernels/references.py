@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from marsjax.kernels.experts import Activation, gated
+from marsjax.kernels.logprobs_masks import TokenMasks
 from marsjax.kernels.matmul import matmul
 
 
@@ -16,13 +17,19 @@ def reference_logprobs(
     active: Bool[Array, "rows targets"],
     vocab_size: int,
     soft_cap: float = 0.0,
+    masks: TokenMasks | None = None,
 ) -> tuple[Float[Array, "rows targets"], Float[Array, "rows targets"]]:
     """Returns what `logprobs.token_logprobs` does, from all of the logits at once."""
     hidden = jnp.where(active[..., None], hidden, 0)
     logits = matmul("rsd,vd->rsv", hidden, unembedding[:vocab_size])
     if soft_cap:
         logits = soft_cap * jnp.tanh(logits / soft_cap)
-    every_logp = jax.nn.log_softmax(logits / jnp.where(active, temperature, 1)[..., None])
+    logits /= jnp.where(active, temperature, 1)[..., None]
+    if masks is not None:
+        bits = jnp.take_along_axis(masks.table, masks.index[..., None], 1)
+        allowed = jnp.unpackbits(bits, axis=-1, count=vocab_size, bitorder="little")
+        logits = jnp.where(allowed, logits, -1e30)  # finite, so that the entropy has no NaN
+    every_logp = jax.nn.log_softmax(logits)
     logp = jnp.take_along_axis(every_logp, jnp.where(active, tokens, 0)[..., None], -1)[..., 0]
     entropy = -jnp.sum(jnp.exp(every_logp) * every_logp, -1)
     return jnp.where(active, logp, 0), jnp.where(active, entropy, 0)

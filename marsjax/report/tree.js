@@ -11,8 +11,10 @@ function nodesOf(groups) {
   for (const { role, step, label, prompts, replies, left_out: leftOut = [] } of groups) {
     for (const reply of replies) {
       const copies = (nodes.get(reply.id)?.copies ?? 0) + 1;  // a group may draw a sample twice
-      const parent = reply.parent ?? reply.earlier[0]?.parent;
-      nodes.set(reply.id, { ...reply, role, step, label, parent, copies, prompt: prompts[reply.prompt] });
+      // The turns of a chat hang side by side from its first, so that a long one stays narrow.
+      const first = nodes.get(reply.follows)?.first ?? reply.follows;
+      const parent = reply.parent ?? reply.earlier[0]?.parent ?? first;
+      nodes.set(reply.id, { ...reply, role, step, label, parent, first, copies, prompt: prompts[reply.prompt] });
     }
     for (const turn of leftOut) {
       if (!nodes.has(turn.id)) nodes.set(turn.id, { ...turn, role, step, leftOut: true, earlier: [] });
@@ -55,7 +57,8 @@ function facts(node) {
   const cut = node.truncated ? ", truncated" : node.unparsed && !node.heading ? ", unparsed" : "";
   const length = node.turns ? `${node.turns} turns${cut}` : `${node.tokens} tokens${cut}`;
   if (node.heading) return [soft(`turn ${node.ordinal}, ${length}`)];
-  const reward = element("span", { class: "reward" }, `reward ${shown(node.reward ?? "none")}`);
+  const share = "turn_reward" in node ? `${shown(node.turn_reward ?? "none")} of ` : "";
+  const reward = element("span", { class: "reward" }, `reward ${share}${shown(node.reward ?? "none")}`);
   if (node.leftOut) return [reward, element("span", { class: "mark" }, "not drawn for training"), soft(length)];
   const [first, last] = node.versions;
   const tone = node.advantage > 0 ? "good" : node.advantage < 0 ? "bad" : "soft";

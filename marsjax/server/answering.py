@@ -1,23 +1,23 @@
 """Samples one role's replies to a chat request, for training and for `marsjax serve` alike."""
 
 import dataclasses
-import hashlib
-import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from marsjax.core.agents.chat import Chat
 from marsjax.core.agents.context import Context
+from marsjax.core.agents.grammar import AllowedCalls
 from marsjax.core.agents.inline_results import with_named_results
 from marsjax.core.agents.reply_format import ReplyFormat
 from marsjax.core.agents.template import TemplateFailed
 from marsjax.core.agents.turns import Message, Role, Turn
 from marsjax.core.records import Reply
-from marsjax.errors import Outage, PromptTooLong, first_line
-from marsjax.server.replies import ChatMessage, Completion, Progress, Send, assistant_message
-from marsjax.server.requests import ChatRequest, Refusal
+from marsjax.errors import BadSchema, Outage, PromptTooLong, first_line
+from marsjax.server.reading import ReplyReader
+from marsjax.server.replies import Completion, Send
+from marsjax.server.requests import ChatMessage, ChatRequest, Refusal, bad_field
 
-REFUSED_ERRORS = PromptTooLong, TemplateFailed, Outage
+REFUSED_ERRORS = Refusal, Outage
 """The errors of `answer` that concern only one request, and that its client is told about."""
 
 
@@ -44,47 +44,76 @@ async def answer(
 
     `sampling` and `seed` replace the task's own. A stream stops early once `is_wanted` is false.
     """
-    call_format = ctx.call_format(role)
-    stops, role = role.stop + request.stop, _role_for(role, request, call_format.call_close)
-    messages, tools = _prompt_of(request, earlier, call_format)
-    opening = call_format.call_opening(request.required_tool) if request.must_call else ""
-
+    call_format, calls = ctx.call_format(role), _enforced_calls(request)
+    is_remote = ctx.is_on_endpoint(role)
+    if request.logprobs and is_remote:
+        problem = f"are not supported by {role.name}, whose model is on an endpoint"
+        raise bad_field("logprobs", problem, "unsupported_parameter")
+    # A stop string would leave JSON unfinished.
+    stops = () if request.schema is not None or request.must_call else role.stop + request.stop
+    has_grammar = calls is not None and not is_remote
+    stops_after_call = request.callable_tools and not (request.parallel_calls or has_grammar)
+    role = dataclasses.replace(
+        role,
+        max_tokens=min(role.max_tokens, request.max_tokens or role.max_tokens),
+        stop=(*stops, call_format.call_close) if stops_after_call else stops,
+        thinking=role.thinking if request.thinking is None else request.thinking,
+    )
     chat = ctx.chat(role)
-    call_open = call_format.call_open if request.callable_tools else ""
-    streamer = _Streamer(chat, messages, opening, stops, call_open, send)
+    messages, tools = _prompt_of(request, earlier, chat, call_format)
 
     def on_tokens(replies: Sequence[Reply]) -> bool:
-        streamer.update(replies)
+        if progress := reader.progress(replies):
+            send(progress)
         return is_wanted()
 
-    turns = await ctx.generate(
-        role,
-        messages,
-        n=request.n,
-        opening=opening,
-        tools=tools,
-        sampling=sampling,
-        seed=seed,
-        on_tokens=on_tokens if request.stream else None,
-    )
-    replies = [_message_of(turn, request, stops, chat, call_format) for turn in turns]
-    sampled_tokens = sum(len(turn.reply.tokens) for turn in turns)
-    return Completion(replies, turns[0].prompt_tokens, sampled_tokens, turns)
+    try:
+        reader = ReplyReader(request, chat, call_format, chat.lead(messages), stops)
+        turns = await ctx.generate(
+            role,
+            messages,
+            n=request.n,
+            tools=tools,
+            schema=request.schema,
+            calls=calls,
+            sampling=sampling,
+            seed=seed,
+            on_tokens=on_tokens if request.stream else None,
+        )
+    except BadSchema as error:
+        field = (
+            request.schema_field if request.schema is not None and error.tool is None else "tools"
+        )
+        raise Refusal(400, f"{field}: {error}", field, "invalid_json_schema") from error
+    except (PromptTooLong, TemplateFailed) as error:
+        raise refusal_for(error, request.messages_field) from error
+    return reader.completion(turns)
 
 
-def refusal_for(error: BaseException) -> Refusal:
+def refusal_for(error: BaseException, messages_field: str = "messages") -> Refusal:
     """Returns what a client is told of an error in answering it."""
+    if isinstance(error, Refusal):
+        return error
     if isinstance(error, PromptTooLong):
-        return Refusal(400, str(error), "messages", "context_length_exceeded")
+        return Refusal(400, str(error), messages_field, "context_length_exceeded")
     if isinstance(error, TemplateFailed):
-        return Refusal(400, str(error), "messages")
+        return Refusal(400, str(error), messages_field)
     if isinstance(error, Outage):
         return Refusal(503, first_line(error))
     return Refusal(500, "the server failed to answer; its own output says why")
 
 
+def _enforced_calls(request: ChatRequest) -> AllowedCalls | None:
+    """Returns the calls that the sampler must enforce, or None if it can sample them freely."""
+    tools = request.callable_tools
+    is_strict = any(tool["function"].get("strict") for tool in tools)
+    if tools and (request.must_call or is_strict or request.schema is not None):
+        return AllowedCalls(tools, required=request.must_call, parallel=request.parallel_calls)
+    return None
+
+
 def _prompt_of(
-    request: ChatRequest, earlier: Earlier | None, call_format: ReplyFormat
+    request: ChatRequest, earlier: Earlier | None, chat: Chat, call_format: ReplyFormat
 ) -> tuple[list[Message], list[Any]]:
     """Returns the messages and the tools of a request's prompt."""
     tools: list[Any] = request.tools
@@ -93,6 +122,8 @@ def _prompt_of(
         written = with_named_results(written[earlier.messages - 1 :])[1:]
     elif earlier:
         written = written[earlier.messages :]
+    else:
+        written = _with_one_system_message(request.messages, request.guidance, chat)
     if earlier:  # whose own prompt has the tools
         tools = []
     if not call_format.native_tools:
@@ -100,94 +131,19 @@ def _prompt_of(
     return [earlier.turn, *written] if earlier else [*written], tools
 
 
-def _role_for(role: Role, request: ChatRequest, end_of_tool_call: str) -> Role:
-    """Returns the role with the request's length, stop strings and thinking."""
-    stops = role.stop + request.stop
-    if request.callable_tools and not request.parallel_tool_calls:
-        stops += (end_of_tool_call,)
-    thinking = role.thinking if request.thinking is None else request.thinking
-    return dataclasses.replace(
-        role,
-        max_tokens=min(role.max_tokens, request.token_limit or role.max_tokens),
-        stop=stops,
-        thinking=thinking and not request.must_call,  # a required call opens the reply
-    )
+def _with_one_system_message(
+    messages: list[ChatMessage], guidance: str, chat: Chat
+) -> list[ChatMessage]:
+    """Returns a chat whose opening system messages and `guidance` are one message.
 
-
-def _message_of(
-    turn: Turn, request: ChatRequest, stops: Sequence[str], chat: Chat, call_format: ReplyFormat
-) -> ChatMessage:
-    """Returns a turn as the client sees it: without its stop string, and with its calls parsed."""
-    text = turn.text
-    if turn.finish == "stop":
-        text = _before_stop(text, turn.reply, stops, chat)
-    content, functions = call_format.read_calls(text, request.callable_tools, request.tools)
-    calls = []
-    for index, function in enumerate(functions):
-        # The id is not random, since a template may put it in a prompt, and a run should repeat.
-        named = json.dumps([turn.id, len(request.messages), index, function]).encode()
-        call_id = f"call_{hashlib.blake2b(named, digest_size=12).hexdigest()}"
-        calls.append({"id": call_id, "type": "function", "function": function})
-    return assistant_message(content, turn.thinking, calls)
-
-
-def _before_stop(text: str, reply: Reply, stops: Sequence[str], chat: Chat) -> str:
-    """Returns a reply's text up to its stop string, which may have lost its outer spaces there."""
-    sampled = chat.decode(reply.tokens).rpartition(chat.format.think_close)[2]
-    for stop in stops:
-        if stop in text:
-            text = text.partition(stop)[0]
-        elif stop in sampled and stop.strip() and stop.strip() in text:
-            text = text.rpartition(stop.strip())[0]
-    return text
-
-
-class _Streamer:
-    """Sends the part of each unfinished reply that its later tokens cannot change."""
-
-    def __init__(
-        self,
-        chat: Chat,
-        messages: Sequence[Message],
-        opening: str,
-        stops: Sequence[str],
-        call_open: str,
-        send: Send,
-    ) -> None:
-        """`call_open` is the tag from which text is held back, or "" if there are no tools."""
-        self._chat = chat
-        self._lead = chat.lead(messages)
-        self._opening = opening
-        self._send = send
-        self._stops = stops
-        self._ends = [stop.strip() for stop in stops if stop.strip()]
-        self._call_open = call_open
-        self._tokens_seen = 0
-
-    def update(self, replies: Sequence[Reply]) -> None:
-        """Sends the replies so far, if they have grown."""
-        tokens = sum(len(reply.tokens) for reply in replies)
-        if tokens > self._tokens_seen:
-            self._tokens_seen = tokens
-            self._send(Progress([self._certain(reply) for reply in replies]))
-
-    def _certain(self, reply: Reply) -> ChatMessage:
-        thinking, text = self._chat.read(reply.tokens, self._opening, self._lead)
-        if reply.finish == "stop":  # and another of the request's replies goes on
-            text = _before_stop(text, reply, self._stops, self._chat)
-        tags = self._chat.format.think_open, self._chat.format.think_close
-        markers = [*tags, *self._ends]
-        if self._call_open:
-            text = text.partition(self._call_open)[0]
-            markers.append(self._call_open)
-        text, thinking = _without_start_of(markers, text), _without_start_of(tags, thinking)
-        return assistant_message(text, thinking)
-
-
-def _without_start_of(markers: Sequence[str], text: str) -> str:
-    """Returns a text without an ending that may yet become a marker, or a whole character."""
-    text = text.rstrip("\ufffd").rstrip()
-    for length in range(min(len(text), max(map(len, markers))), 0, -1):
-        if any(marker.startswith(text[-length:]) for marker in markers):
-            return text[:-length].rstrip()
-    return text
+    Frameworks send several, and some templates take only one.
+    """
+    others = (index for index, message in enumerate(messages) if message["role"] != "system")
+    count = next(others, len(messages))
+    if count < 2 and not guidance:
+        return messages
+    texts = [*(message["content"] for message in messages[:count]), guidance]
+    text, rest = "\n\n".join(filter(None, texts)), messages[count:]
+    if count or chat.template.shows("system"):
+        return [{"role": "system", "content": text}, *rest]
+    return [rest[0] | {"content": f"{text}\n\n{rest[0]['content']}"}, *rest[1:]]

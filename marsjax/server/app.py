@@ -1,21 +1,25 @@
-"""The HTTP side: a Starlette app for chat completions, and uvicorn on a thread of its own.
+"""The HTTP side: a Starlette app for OpenAI's two APIs, and uvicorn on a thread of its own.
 
 Only this file needs the `server` extra, so nothing imports it until a server starts.
 """
 
 import asyncio
 import contextlib
+import functools
 import json
 import resource
 import socket
 import threading
 import time
+import weakref
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from marsjax.errors import MarsjaxError, first_line
-from marsjax.server.replies import Completion, Progress, Send, Writer
-from marsjax.server.requests import ChatRequest, Refusal, read_request
+from marsjax.server import chat_completions, responses
+from marsjax.server.replies import Completion, Result, Send, Writer
+from marsjax.server.requests import ChatRequest, Refusal, unknown_model
+from marsjax.server.stored import StoredResponses
 
 try:
     import uvicorn
@@ -48,12 +52,18 @@ class Models(Protocol):
     def names(self) -> Sequence[str]:
         """The models that `/v1/models` lists."""
 
+    @property
+    def session(self) -> object:
+        """The owner of the client's stored responses, which are dropped when it is."""
+
     def start(self, request: ChatRequest, send: Send) -> Callable[[], object]:
         """Starts to answer, and returns what to call when the connection is done or dropped."""
 
 
 FindModels = Callable[[Mapping[str, str], Mapping[str, str]], Models]
 """From a request's path parameters and headers to its models. It may raise a `Refusal`."""
+
+_Read = Callable[[bytes, Models], tuple[ChatRequest, Writer]]
 
 
 class Server:
@@ -64,19 +74,21 @@ class Server:
         listener: socket.socket,
         find_models: FindModels,
         *,
-        prefix: str = "",
+        prefix: str | None = None,
         max_bytes: int,
         max_requests: int | None = None,
     ) -> None:
-        """`prefix` is a route's pattern before `/v1`. A request over either limit is refused."""
+        """`prefix` is the routes' pattern before `/v1`, which by default is a `model` or nothing.
+
+        A request over either limit is refused.
+        """
         self._find_models = find_models
         self._max_bytes = max_bytes
         self._max_requests = max_requests
         self._open_requests = 0
-        routes = [
-            Route(f"{prefix}/v1/chat/completions", _Asgi(self._complete), methods=["POST"]),
-            Route(f"{prefix}/v1/models", self._list_models),
-        ]
+        self._stored = weakref.WeakKeyDictionary[object, StoredResponses]()
+        prefixes = ["", "/{model:path}"] if prefix is None else [prefix]
+        routes = [route for each in prefixes for route in self._routes(f"{each}/v1")]
         handlers: Any = {Refusal: _refuse, HTTPException: _refuse_path}
         config = uvicorn.Config(
             Starlette(routes=routes, exception_handlers=handlers),
@@ -100,12 +112,31 @@ class Server:
         self._uvicorn.should_exit = True
         self._thread.join()
 
+    def _routes(self, base: str) -> list[Route]:
+        chat = functools.partial(self._answer, lambda body, _: chat_completions.read(body))
+        response = functools.partial(self._answer, self._read_response)
+        return [
+            Route(f"{base}/chat/completions", _Asgi(chat), methods=["POST"]),
+            Route(f"{base}/responses", _Asgi(response), methods=["POST"]),
+            Route(f"{base}/models", self._list_models),
+            Route(f"{base}/models/{{name:path}}", self._describe_model),
+        ]
+
     async def _list_models(self, request: Request) -> Response:
         names = self._find_models(request.path_params, request.headers).names
-        fixed = {"object": "model", "created": int(time.time()), "owned_by": "marsjax"}
-        return _json({"object": "list", "data": [{"id": name, **fixed} for name in names]})
+        return _json({"object": "list", "data": [_model(name) for name in names]})
 
-    async def _complete(self, scope: Scope, receive: Receive, send: SendAsgi) -> None:
+    async def _describe_model(self, request: Request) -> Response:
+        names = self._find_models(request.path_params, request.headers).names
+        name = request.path_params["name"]
+        if len(names) > 1 and name not in names:  # a URL with one model answers to any name
+            raise unknown_model(name, names)
+        return _json(_model(name))
+
+    def _read_response(self, body: bytes, models: Models) -> tuple[ChatRequest, Writer]:
+        return responses.read(body, self._stored.setdefault(models.session, StoredResponses()))
+
+    async def _answer(self, read: _Read, scope: Scope, receive: Receive, send: SendAsgi) -> None:
         request = Request(scope, receive)
         models = self._find_models(request.path_params, request.headers)
         if self._open_requests == self._max_requests:
@@ -113,8 +144,8 @@ class Server:
         self._open_requests += 1
         try:
             with contextlib.suppress(ClientDisconnect):
-                chat = read_request(await self._body(request))
-                await _Connection(scope, receive, send, chat).answer(models)
+                chat, writer = read(await self._body(request), models)
+                await _Connection(scope, receive, send, chat, writer).answer(models)
         finally:
             self._open_requests -= 1
 
@@ -163,12 +194,14 @@ class _Asgi:
 class _Connection:
     """Writes one request's results as they come, and notices if its client goes away."""
 
-    def __init__(self, scope: Scope, receive: Receive, send: SendAsgi, chat: ChatRequest) -> None:
+    def __init__(
+        self, scope: Scope, receive: Receive, send: SendAsgi, chat: ChatRequest, writer: Writer
+    ) -> None:
         self._scope, self._receive, self._send = scope, receive, send
         self._chat = chat
-        self._writer = Writer(chat)
+        self._writer = writer
         self._loop = asyncio.get_running_loop()
-        self._results = asyncio.Queue[Progress | Completion | Refusal | ClientDisconnect]()
+        self._results = asyncio.Queue[Result | ClientDisconnect]()
 
     async def answer(self, models: Models) -> None:
         """Answers the request, or raises its `Refusal` if nothing has been written yet."""
@@ -192,16 +225,14 @@ class _Connection:
             watcher.cancel()
             finish()
 
-    async def _events(self, result: Progress | Completion | Refusal | None) -> AsyncIterator[str]:
-        """Yields the data of a stream's events, starting with any result that has come."""
-        while not isinstance(result, Refusal):
-            for chunk in self._writer.chunks(result) if result else ():
-                yield json.dumps(chunk)
-            if isinstance(result, Completion):
-                yield "[DONE]"
+    async def _events(self, result: Result | None) -> AsyncIterator[dict[str, str]]:
+        """Yields a stream's events, starting with any result that has come."""
+        while True:
+            for event in self._writer.events(result) if result else ():
+                yield event
+            if isinstance(result, Completion | Refusal):
                 return
             result = await self._next_result()
-        yield json.dumps(result.body)
 
     async def _padded_json(self) -> AsyncIterator[str]:
         """Yields blank lines, with which JSON may begin, until it can yield the completion."""
@@ -215,7 +246,7 @@ class _Connection:
             raise ClientDisconnect
         yield json.dumps(self._writer.whole(result))
 
-    async def _next_result(self) -> Progress | Completion | Refusal | None:
+    async def _next_result(self) -> Result | None:
         """Returns the next result, or None if there is none within `KEEP_ALIVE_SECONDS`."""
         try:
             async with asyncio.timeout(KEEP_ALIVE_SECONDS):
@@ -231,9 +262,13 @@ class _Connection:
             pass
         self._results.put_nowait(ClientDisconnect())
 
-    def _put(self, result: Progress | Completion | Refusal) -> None:
+    def _put(self, result: Result) -> None:
         with contextlib.suppress(RuntimeError):  # the server has closed
             self._loop.call_soon_threadsafe(self._results.put_nowait, result)
+
+
+def _model(name: str) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": int(time.time()), "owned_by": "marsjax"}
 
 
 def _json(body: Any, status: int = 200) -> Response:
@@ -251,9 +286,8 @@ async def _refuse(request: Request, refusal: Refusal) -> Response:
 async def _refuse_path(request: Request, error: HTTPException) -> Response:
     _, version, rest = request.url.path.rpartition("/v1")  # what comes before may be a key
     asked = f"{request.method} {version}{rest if version else request.url.path}"
-    message = (
-        f"{asked:.80} is not supported; there are POST /v1/chat/completions and GET /v1/models"
-    )
+    supported = "POST /v1/chat/completions, POST /v1/responses and GET /v1/models"
+    message = f"{asked:.80} is not supported; there are {supported}"
     return _json(Refusal(error.status_code, message).body, error.status_code)
 
 

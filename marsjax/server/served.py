@@ -7,18 +7,19 @@ import ipaddress
 import traceback
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from marsjax.core.agents.context import Context
-from marsjax.core.agents.system import System, answer_of_system
+from marsjax.core.agents.system import System, answer_of_system, require_answer
 from marsjax.core.agents.turns import Role
-from marsjax.errors import CutOff, require
+from marsjax.errors import CutOff, MarsjaxError, require
 from marsjax.files import console
 from marsjax.options import Options, Trait, option
 from marsjax.server.answering import answer, refusal_for
 from marsjax.server.loaded import LoadedSystem
 from marsjax.server.replies import Completion, Send, assistant_message
-from marsjax.server.requests import ChatRequest, Refusal
+from marsjax.server.requests import ChatRequest, Refusal, bad_field, unknown_model
 
 KEY_VARIABLE = "MARSJAX_API_KEY"
 _SYSTEM = "system"
@@ -63,9 +64,12 @@ class ServedModels:
         self._key = key
         require(_SYSTEM not in self._roles, f"a role named {_SYSTEM} would hide the whole system")
         self.names = [_SYSTEM, *self._roles]
+        self.session = self
 
-    def authorize(self, _: Mapping[str, str], headers: Mapping[str, str]) -> "ServedModels":
-        """Returns these models, unless a request with these headers may not use them."""
+    def authorize(
+        self, path: Mapping[str, str], headers: Mapping[str, str]
+    ) -> "ServedModels | _OneModel":
+        """Returns a URL's models, unless a request with these headers may not use them."""
         if self._key:
             scheme, _space, given = headers.get("authorization", "").partition(" ")
             is_right = hmac.compare_digest(given.encode("latin-1"), self._key.encode())
@@ -76,21 +80,26 @@ class ServedModels:
             raise Refusal(
                 403, f"without {KEY_VARIABLE}, the URL must name localhost or its address"
             )
-        return self
+        if "model" not in path:
+            return self
+        if path["model"] not in self.names:
+            raise unknown_model(path["model"], self.names)
+        return _OneModel(self, path["model"])
 
     def start(self, request: ChatRequest, send: Send) -> Callable[[], object]:
         """Opens a request's task, and returns the function that cancels it."""
         if request.model == _SYSTEM:
+            try:
+                require_answer(self._system)
+            except MarsjaxError as error:
+                raise Refusal(400, str(error), "model") from None
             main = functools.partial(self._answer_as_system, _question(request))
         elif role := self._roles.get(request.model):
             main = functools.partial(_answer_as_role, role, request, send)
         else:
-            message = (
-                f"there is no model {request.model!r:.60}; choose from {', '.join(self.names)}"
-            )
-            raise Refusal(404, message, "model", "model_not_found")
+            raise unknown_model(request.model, self.names)
         future = self._loaded.start(main)
-        future.add_done_callback(functools.partial(_send_result, send))
+        future.add_done_callback(functools.partial(_send_result, request, send))
         return future.cancel
 
     async def _answer_as_system(self, question: str, ctx: Context) -> Completion:
@@ -103,36 +112,40 @@ class ServedModels:
         return Completion([assistant_message(text)], *tokens, is_cut_off=is_cut_off)
 
 
+class _OneModel(NamedTuple):
+    """The model that a base URL names. It answers to any name, as an agent's does in training."""
+
+    session: ServedModels
+    name: str
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name]
+
+    def start(self, request: ChatRequest, send: Send) -> Callable[[], object]:
+        return self.session.start(dataclasses.replace(request, model=self.name), send)
+
+
 async def _answer_as_role(role: Role, request: ChatRequest, send: Send, ctx: Context) -> Completion:
     return await answer(ctx, role, request, send, sampling=request.sampling, seed=request.seed)
 
 
 def _question(request: ChatRequest) -> str:
     """Returns the question in a request to the whole system, which takes no settings."""
-    given = {
-        "tools": request.tools,
-        "n": request.n > 1,
-        "stop": request.stop,
-        "max_tokens": request.token_limit,
-        "seed": request.seed is not None,
-        "chat_template_kwargs": request.thinking is not None,
-        **dict.fromkeys(request.sampling, True),
-    }
-    for name, is_given in given.items():
-        if is_given:
-            message = f"{name} is not supported by the model {_SYSTEM}, only by each role's"
-            raise Refusal(400, message, name, "unsupported_parameter")
+    if request.settings:
+        problem = f"is not supported by the model {_SYSTEM}, only by each role's"
+        raise bad_field(request.settings[0], problem, "unsupported_parameter")
     if [message["role"] for message in request.messages] != ["user"]:
-        message = f"the model {_SYSTEM} takes messages of one user's question; a role takes a chat"
-        raise Refusal(400, message, "messages")
+        problem = f"must be one user's question for the model {_SYSTEM}; a role takes a chat"
+        raise bad_field(request.messages_field, problem)
     return str(request.messages[0]["content"])
 
 
-def _send_result(send: Send, future: Future[Completion]) -> None:
+def _send_result(request: ChatRequest, send: Send, future: Future[Completion]) -> None:
     if future.cancelled():
         return
     if error := future.exception():
-        refusal = refusal_for(error)
+        refusal = refusal_for(error, request.messages_field)
         if refusal.status == 500:
             console.warn(f"a request failed\n{''.join(traceback.format_exception(error)).rstrip()}")
         send(refusal)

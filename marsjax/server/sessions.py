@@ -1,27 +1,24 @@
-"""Runs users' agents beside the trainer, each with URLs of its own on one loopback server."""
+"""Gives each rollout of an agent URLs of its own, on one loopback server."""
 
-import asyncio
 import concurrent.futures
 import contextlib
 import dataclasses
 import functools
-import inspect
+import math
 import secrets
 import threading
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from marsjax.core.records import Task
 from marsjax.server.replies import Progress, Send
 from marsjax.server.requests import ChatRequest, Refusal
-
-AgentFunction = Callable[[Task, dict[str, str]], Any]
-"""From a task and each role's base URL to a reward, or to one for each role. It may be async."""
+from marsjax.server.workers.messages import Ended
+from marsjax.server.workers.pool import AgentPool
 
 _MAX_REQUEST_BYTES = 2**24
-_MOST_THREADS = 2**14
 _DEADLINE_CHECK_SECONDS = 0.25
 
 
@@ -40,13 +37,6 @@ class Dropped(NamedTuple):
     call: ModelCall
 
 
-class Ended(NamedTuple):
-    """An agent has returned a result, or has failed with an error."""
-
-    result: Any = None
-    error: BaseException | None = None
-
-
 class Hung(Exception):
     """An agent does not end. The message says what it did instead."""
 
@@ -55,38 +45,45 @@ Event = ModelCall | Dropped | Ended
 
 
 class Session:
-    """One rollout of an agent: the mailbox between its threads and the task that answers it."""
+    """One rollout of an agent: the mailbox between its worker and the task that answers it."""
 
-    def __init__(self, roles: Sequence[str], seconds: float) -> None:
+    def __init__(self, pool: AgentPool, roles: Sequence[str], seconds: float) -> None:
         """`seconds` is the longest that the agent may run while it waits for no reply."""
         self.roles = roles
+        self._pool = pool
         self._seconds = seconds
         self._key = secrets.token_urlsafe(24)
         self._lock = threading.Lock()
         self._events: list[Event] = []
         self._arrival = concurrent.futures.Future[None]()
         self._open_calls: set[ModelCall] = set()  # those with no last result yet
-        self._alone_since = time.monotonic()
-        self._coroutine: concurrent.futures.Future[Any] | None = None
+        self._alone_since = math.inf  # starting a worker does not count
         self._is_closed = False
 
-    def start(self, agent: AgentFunction, task: Task) -> None:
-        """Starts the agent on a thread. If it is async, it goes on in the agents' event loop."""
+    def start(self, task: Task, seed: int) -> None:
+        """Starts the agent in a worker, whose random numbers come from `seed`."""
         host = agent_host()
         host.sessions[self._key] = self
         urls = {role: f"{host.url}/{self._key}/{quote(role, safe='')}/v1" for role in self.roles}
-        threading.Thread(None, self._run, "marsjax-agent", (agent, task, urls), daemon=True).start()
+        self._pool.run(self._key, task, urls, seed, self)
+
+    def begin(self) -> None:
+        """Starts the clock, since the agent's function has been called."""
+        self._alone_since = time.monotonic()
+
+    def end(self, ended: Ended) -> None:
+        """Queues the agent's end."""
+        self._post(ended)
 
     def close(self) -> None:
-        """Revokes the key, fails the open calls, and cancels the agent if it is async."""
+        """Revokes the key, fails the open calls, and ends the worker if the agent still runs."""
+        self._pool.cancel(self._key)
         agent_host().sessions.pop(self._key, None)
         with self._lock:
             self._is_closed = True
             unanswered = list(self._open_calls)
         for call in unanswered:
             call.send(_ended())
-        if self._coroutine:
-            self._coroutine.cancel()
 
     @property
     def arrival(self) -> concurrent.futures.Future[None]:
@@ -119,6 +116,7 @@ class Session:
 
         call = ModelCall(role, request, send_and_note)
         self._post(call)
+        self._pool.note_call()
         return finish
 
     def check_deadline(self) -> None:
@@ -142,25 +140,6 @@ class Session:
             self._events.append(event)
             with contextlib.suppress(concurrent.futures.InvalidStateError):  # done, or cancelled
                 self._arrival.set_result(None)
-
-    def _run(self, agent: AgentFunction, task: Task, urls: dict[str, str]) -> None:
-        try:
-            result = agent(task, urls)
-        except BaseException as error:  # sys.exit too
-            self._post(Ended(error=error))
-            return
-        if inspect.isawaitable(result):
-            self._coroutine = asyncio.run_coroutine_threadsafe(
-                self._await(result), agent_host().loop
-            )
-        else:
-            self._post(Ended(result))
-
-    async def _await(self, result: Awaitable[Any]) -> None:
-        try:
-            self._post(Ended(await result))
-        except BaseException as error:  # sys.exit would stop the loop, and every other agent
-            self._post(Ended(error=error))
 
 
 class _RoleOfSession(NamedTuple):
@@ -189,12 +168,7 @@ class _AgentHost:
         app.Server(
             listener, self._find_role, prefix="/{key}/{role:path}", max_bytes=_MAX_REQUEST_BYTES
         )
-        # One loop for all, since an async client that they share is bound to its first loop.
-        self.loop = asyncio.new_event_loop()
-        # By default only a few agents at once could be in `asyncio.to_thread`.
-        self.loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(_MOST_THREADS))
-        for name, work in (("agents", self.loop.run_forever), ("deadlines", self._check_deadlines)):
-            threading.Thread(target=work, name=f"marsjax-{name}", daemon=True).start()
+        threading.Thread(None, self._check_deadlines, "marsjax-deadlines", daemon=True).start()
 
     def _find_role(self, path: Mapping[str, str], headers: Mapping[str, str]) -> _RoleOfSession:
         session = self.sessions.get(path["key"])
@@ -213,13 +187,8 @@ class _AgentHost:
 
 @functools.cache
 def agent_host() -> _AgentHost:
-    """Returns this process's server and event loop for agents, which the first call starts."""
+    """Returns this process's server for agents, which the first call starts."""
     return _AgentHost()
-
-
-def have_agents_run() -> bool:
-    """Returns whether this process has started its server for agents."""
-    return agent_host.cache_info().currsize > 0
 
 
 def _ended() -> Refusal:

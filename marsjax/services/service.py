@@ -170,10 +170,10 @@ class Service:
             raise _FailedTry(f"an answer of the wrong form ({type(error).__name__})") from None
         problem = f"HTTP {status}{self._reason(body)}"
         if status in (401, 402, 403, 404) or _NO_CREDIT.search(body.decode(errors="replace")):
-            raise MarsjaxError(
-                f"{self._name} answered {problem}; check its URL, key and credit "
-                "(SearXNG answers 403 until its settings allow the json format)"
-            )
+            advice = "check its URL, key and credit"
+            if status == 403 and (details.get("params") or {}).get("format") == "json":
+                advice += " (SearXNG answers 403 until its settings allow the json format)"
+            raise MarsjaxError(f"{self._name} answered {problem}; {advice}")
         raise _FailedTry(problem, status, headers.get("retry-after", ""))
 
     def _pause(self, state: tenacity.RetryCallState) -> float:

@@ -63,16 +63,16 @@ class MemoryBudget(NamedTuple):
     ) -> "MemoryBudget":
         """Returns the budget of a model on a mesh. `reference` adds the KL term's copy."""
         held = held_weights(model, mesh, dtype)
-        master = _shard_bytes(trainable(held))
-        copy = _shard_bytes(trainable(abstract_weights(model, mesh, meshes.LEARNER_LAYOUT, dtype)))
+        master = shard_bytes(trainable(held))
+        copy = shard_bytes(trainable(abstract_weights(model, mesh, meshes.LEARNER_LAYOUT, dtype)))
         return cls(
             state=3 * master + (copy if reference else 0),
             gradient=master,
-            sampler_weights=_shard_bytes(
+            sampler_weights=shard_bytes(
                 abstract_weights(model, mesh, meshes.SAMPLER_LAYOUT, dtype)
             ),
             cache_token=_token_values(model, mesh, "full") * cache_dtype.itemsize,
-            frozen=_shard_bytes(held) - master,
+            frozen=shard_bytes(held) - master,
             window_token=_token_values(model, mesh, "window") * cache_dtype.itemsize,
             recurrent_state=_state_bytes(model, mesh, dtype),
         )
@@ -80,7 +80,7 @@ class MemoryBudget(NamedTuple):
 
 def starting_weights_bytes(model: ModelConfig, mesh: Mesh, dtype: Any) -> int:
     """Returns the bytes on each device of the weights that only frozen roles sample from."""
-    return _shard_bytes(trainable(abstract_weights(model, mesh, meshes.SAMPLER_LAYOUT, dtype)))
+    return shard_bytes(trainable(abstract_weights(model, mesh, meshes.SAMPLER_LAYOUT, dtype)))
 
 
 def device_memory(devices: Sequence[jax.Device]) -> float:
@@ -187,7 +187,8 @@ def _recurrent_width(model: ModelConfig) -> int:
     return 2 * net.value_heads * (net.key_dim + net.value_dim) if net else 0
 
 
-def _shard_bytes(weights: dict[str, jax.ShapeDtypeStruct]) -> int:
+def shard_bytes(weights: dict[str, jax.ShapeDtypeStruct]) -> int:
+    """Returns the bytes that some arrays take on each device."""
     return sum(
         math.prod(w.sharding.shard_shape(w.shape)) * w.dtype.itemsize for w in weights.values()
     )

@@ -19,7 +19,7 @@ from marsjax.errors import MarsjaxError, first_line, is_out_of_memory
 from marsjax.files import console
 from marsjax.startup import tracing
 from marsjax.startup.compilation import compiling_threads
-from marsjax.startup.memory import SPARE_SHARE, device_memory
+from marsjax.startup.memory import SPARE_SHARE, device_memory, shard_bytes
 from marsjax.startup.spec import EngineSpec
 
 PLATFORMS = ("gpu", "tpu")
@@ -70,13 +70,18 @@ def compile_training(spec: EngineSpec, mini_batches: int) -> EngineSpec:
     return spec
 
 
-def compile_sampler(setup: sampler.Setup) -> int:
+def compile_sampler(setup: sampler.Setup, with_masks: bool = False) -> int:
     """Compiles the sampler's programs, and returns the bytes that they need beside the cache."""
     if meshes.platform(setup.mesh) not in PLATFORMS:
         return 0
     with compiling_threads() as start:
         jobs = [start(each.lower()) for each in tracing.sampler_programs(setup)]
-        return _working_bytes(jobs, SMALLER_CACHE)
+        if not with_masks:
+            return _working_bytes(jobs, SMALLER_CACHE)
+        jobs += [start(each.lower()) for each in tracing.masked_programs(setup)]
+        # One step's logits are still being drawn from while the next ones are allocated.
+        logits = sampler.abstract_predicted(setup, setup.shapes.slot_buckets[-1]).logits
+        return _working_bytes(jobs, SMALLER_CACHE) + 2 * shard_bytes({"logits": logits})
 
 
 def _fit(learning: list[Future[Compiled]], spec: EngineSpec) -> bool:

@@ -10,7 +10,8 @@ from jax.sharding import Mesh
 from jax.stages import Traced
 
 from marsjax.core.learner import programs as learner
-from marsjax.core.learner.packing import Batch, empty_batch
+from marsjax.core.learner.packing import Batch, empty_batch, no_masks
+from marsjax.core.masks import all_allowed
 from marsjax.core.model.decoder import abstract_weights
 from marsjax.core.model.lora import trainable
 from marsjax.core.sampler import commands
@@ -43,6 +44,16 @@ def sampler_programs(setup: sampler.Setup) -> Iterator[Traced]:
         yield sampler.empty_pool.trace(setup, kind)
 
 
+def masked_programs(setup: sampler.Setup) -> Iterator[Traced]:
+    """Yields the two programs of a step under masks, for each bucket of slots."""
+    for slots in setup.shapes.slot_buckets:
+        command = _by_rows(commands.empty_decode(setup.shapes, slots), setup.mesh)
+        masks = _by_rows(all_allowed((1, slots), setup.vocab_size), setup.mesh)
+        predicted = sampler.abstract_predicted(setup, slots)
+        yield sampler.predict.trace(setup, setup.weights, sampler.abstract_cache(setup), command)
+        yield sampler.draw_masked.trace(setup, command, predicted, masks)
+
+
 def largest_programs(spec: EngineSpec, mini_batches: int) -> dict[str, Traced]:
     """Returns each of the learner's and the sampler's programs at its largest shapes, by name."""
     shapes, length = spec.sampler.shapes, spec.row_lengths[-1]
@@ -57,9 +68,15 @@ def largest_programs(spec: EngineSpec, mini_batches: int) -> dict[str, Traced]:
     }
 
 
-def gradient(spec: EngineSpec, length: int, with_old_logp: bool) -> Traced:
-    """Returns `add_gradient` for rows of a length. Only later mini-batches have old log-probs."""
+def gradient(spec: EngineSpec, length: int, with_old_logp: bool, masks: int = 0) -> Traced:
+    """Returns `add_gradient` for rows of a length. Only later mini-batches have old log-probs.
+
+    `masks` is the size of each row's table of masks, if it trains structured replies.
+    """
     setup, batch = spec.learner, _batch(spec, length)
+    if masks:
+        tables = no_masks(1, length, masks, setup.vocab_size)
+        batch = batch._replace(masks=_by_rows(tables, setup.mesh))
     needs = {"old_logp": with_old_logp, "reference_logp": setup.objective.kl_weight}
     scores: dict[str, Any] = {name: batch.temperature for name in needs if needs[name]}
     batch = batch._replace(targets=batch.targets._replace(**scores))

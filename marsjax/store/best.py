@@ -1,5 +1,6 @@
 """Which rows of a run's `eval.jsonl` count, and which step scored best in them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,15 +24,17 @@ def first_file(rows: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
 
 
 def best_step(rows: Sequence[Mapping[str, Any]]) -> int | None:
-    """Returns the step with the highest accuracy in `eval.jsonl`, or None if no row has one.
+    """Returns the step with the highest accuracy in `eval.jsonl`, or else the highest reward.
 
     Only rows of the last one's tasks and settings are compared, and a tie goes to the latest.
+    It is None if they have neither score.
     """
-    rows, scored = first_file(rows), []
-    for row in rows:
-        if are_comparable(row, rows[-1]) and (accuracy := _accuracy(row)) is not None:
-            scored.append((accuracy, row["step"]))
-    return max(scored)[1] if scored else None
+    rows = first_file(rows)
+    rows = [row for row in rows if are_comparable(row, rows[-1])]
+    for score_of in (_accuracy, _reward):
+        if scored := [(score, row["step"]) for row in rows if (score := score_of(row)) is not None]:
+            return int(max(scored)[1])
+    return None
 
 
 def best_steps(rows: Sequence[Mapping[str, Any]]) -> set[int]:
@@ -55,3 +58,9 @@ def _accuracy(row: Mapping[str, Any]) -> float | None:
     """Returns the system's accuracy, or else the first role's."""
     names = [name for name in row if is_accuracy(name)]
     return row[min(names)] if names else None
+
+
+def _reward(row: Mapping[str, Any]) -> float | None:
+    """Returns the sum of the roles' rewards."""
+    rewards = [value for name, value in row.items() if name.startswith("reward/")]
+    return math.fsum(rewards) if rewards else None

@@ -35,7 +35,10 @@ class SavedRun:
         if step != "best":
             return step
         best = best_step(read_rows(self.path / EVAL_LOG, console.warn))
-        require(best is not None, f"--step=best: {self.path} has no evaluation with an accuracy")
+        require(
+            best is not None,
+            f"--step=best: {self.path} has no evaluation with an accuracy or a reward",
+        )
         return best
 
     def checkpoint(self, step: int | None) -> tuple[int, Metadata]:

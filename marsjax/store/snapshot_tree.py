@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from marsjax.core.masks import Mask
 from marsjax.core.records import Reply, Sample
 from marsjax.core.rollout.scored_group import ScoredGroup
 from marsjax.core.rollout.snapshot import JournalEntry, RolloutSnapshot, TaskSnapshot
@@ -116,6 +117,7 @@ def _sample_tree(sample: Sample) -> dict[str, Any]:
         "advantage": sample.advantage,
         "routes": _routes_tree(sample.routes),
         "correct": sample.correct,
+        **_masks_tree(sample.masks),
     }
 
 
@@ -131,6 +133,7 @@ def _sample_from_tree(tree: Mapping[str, Any]) -> Sample:
         advantage=tree["advantage"],
         routes=_routes_from_tree(tree["routes"]),
         correct=tree["correct"],
+        masks=tuple(_masks_from_tree(tree)),
     )
 
 
@@ -141,6 +144,7 @@ def _reply_tree(reply: Reply) -> dict[str, Any]:
         "versions": np.asarray(reply.versions),
         "finish": reply.finish,
         "routes": _routes_tree(reply.routes.blocks()),
+        **_masks_tree(reply.masks),
     }
 
 
@@ -151,6 +155,7 @@ def _reply_from_tree(tree: Mapping[str, Any]) -> Reply:
         versions=array.array("i", tree["versions"].tobytes()),
         finish=tree["finish"],
         routes=Routes(_routes_from_tree(tree["routes"])),
+        masks=_masks_from_tree(tree),
     )
 
 
@@ -160,6 +165,18 @@ def _routes_tree(blocks: Sequence[RouteBlock]) -> list[Any]:
 
 def _routes_from_tree(tree: Sequence[Any]) -> tuple[RouteBlock, ...]:
     return tuple(RouteBlock(data, tokens, width) for data, tokens, width in tree)
+
+
+def _masks_tree(masks: Sequence[Mask]) -> dict[str, Any]:
+    """Returns the distinct masks, and each token's index among them, or nothing if it has none."""
+    numbers = {mask: number for number, mask in enumerate(dict.fromkeys(masks))}
+    indices = np.array([numbers[mask] for mask in masks], np.int32)
+    return {"masks": list(numbers), "mask_indices": indices} if masks else {}
+
+
+def _masks_from_tree(tree: Mapping[str, Any]) -> list[Mask]:
+    distinct = [bytes(mask) for mask in tree.get("masks", ())]
+    return [distinct[index] for index in tree.get("mask_indices", ())]
 
 
 def _json_bytes(plain: Any) -> bytes:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from marsjax.core.agents.system import System
 from marsjax.systems.agent import Agent
+from marsjax.systems.environment import EnvironmentSystem
 from marsjax.systems.research import Research
 from marsjax.systems.single import Single
 from marsjax.systems.svc import SolverVerifierCorrector
@@ -13,6 +14,7 @@ BUILT_IN: dict[str, type[System]] = {
     "svc": SolverVerifierCorrector,
     "research": Research,
     "agent": Agent,
+    "environment": EnvironmentSystem,
 }
 """The systems that `--system` takes by name."""
 

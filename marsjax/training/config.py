@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Iterable
 
 from marsjax.core.agents.grading import grader_arguments, reads_task
-from marsjax.core.agents.system import System
+from marsjax.core.agents.system import System, require_scores
 from marsjax.core.agents.turns import Role
 from marsjax.core.learner.config import LearnerConfig, OptimizerConfig
 from marsjax.core.model.lora import LoraConfig
@@ -40,8 +40,8 @@ class PolicyFlags(Options):
 
     system: str = option(
         "svc",
-        "The multi-agent system: single, svc, research, agent, or your own class as module:Class "
-        "or file.py:Class.",
+        "The multi-agent system: single, svc, research, agent, environment, or your own class as "
+        "module:Class or file.py:Class.",
     )
     model: str = option(
         "",
@@ -175,6 +175,8 @@ class TrainConfig(SystemConfig):
     def __post_init__(self) -> None:
         require(self.run.model, "--model is needed; try --flagfile=puzzles")
         super().__post_init__()
+        if self.evaluation.eval_data:
+            require_scores(self.system)
         self._require_roles("train_roles", self.pipeline.train_roles)
         self._require_roles("role_weights", self.learner.weight_of_role)
         for role in self.pipeline.train_roles:

@@ -6,7 +6,7 @@ import pytest
 
 from marsjax import Role, load_tasks
 from marsjax.core.agents.context import demonstration_row
-from marsjax.core.agents.turns import to_sample
+from marsjax.core.agents.samples import to_sample
 from marsjax.data.demonstrations import demonstrated_sample, load_demonstrations
 from marsjax.evaluation.demonstrating import label_warnings
 from marsjax.testing import CHATML, ScriptedSampler, byte_tokenizer, run_task

@@ -14,7 +14,7 @@ from marsjax.evaluation.table import score_table
 from marsjax.store.evaluation_folder import EvaluationFolder
 from marsjax.systems.single import Single
 from marsjax.testing import ScriptedSampler, Truncated
-from tests.support.agents import chat, said
+from tests.support.agents import chat, in_threads, said
 from tests.support.scripted import evaluate_scripted, first_word, summarize_scripted, user
 
 TWO_OF_EIGHT = [Task(f"#{text}#{n}", ("4",)) for n, text in enumerate("44555555")]
@@ -111,6 +111,7 @@ def test_a_retry_gives_the_model_no_second_chance(is_remote, tmp_path):
 
 
 @pytest.mark.parametrize(("replies", "lost", "accuracy"), [("544", 1, 0), ("44", 0, 1)])
+@in_threads()
 def test_a_retry_whose_prompt_differs_counts_only_with_the_same_reply(
     replies, lost, accuracy, tmp_path
 ):
@@ -240,6 +241,7 @@ def test_stored_replies_are_graded_again_and_only_a_change_is_written(tmp_path):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@in_threads()
 def test_an_agent_runs_again_on_its_stored_replies(stream, tmp_path):
     wanted = ["4"]
 

@@ -51,7 +51,7 @@ def test_votes_worked_by_hand(ballots, voters, expected):
     assert vote(ballots, [ballot == 0 for ballot in ballots], voters) == pytest.approx(expected)
 
 
-MEANS = {"length/solver": 10.0, "accuracy/solver": 0.3}
+MEANS = {"length/solver": 10.0, "accuracy/solver": 0.3, "accuracy": 0.5}
 
 
 def sample(answer, right, whole_right=True):
@@ -71,6 +71,14 @@ def test_equal_answers_vote_together_and_the_solver_gets_the_systems_tokens():
     assert "majority" not in system and list(map(passes, tasks)) == [5, 0]
     few = summary(Single(), [task[:2] for task in tasks], MEANS)
     assert few["answerers"]["solver"]["equal_cost"] == {"voters": 3}
+
+
+@pytest.mark.parametrize(
+    ("dropped", "kept"), [("accuracy", "solver"), ("accuracy/solver", "system")]
+)
+def test_an_accuracy_that_the_means_leave_out_has_no_row(dropped, kept):
+    means = {name: mean for name, mean in MEANS.items() if name != dropped}
+    assert list(summary(Single(), [[sample("7", True)]], means)["answerers"]) == [kept]
 
 
 def test_short_answers_vote_by_their_graders_rule():

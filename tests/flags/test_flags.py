@@ -119,7 +119,7 @@ def test_a_users_system_brings_its_own_flags(custom):
         ("Bare", "verses needs a type annotation"),
         ("Blocking", "rollout must be an async def"),
         ("Roleless", "'judge' needs a Role"),
-        ("Mute", "must define answer and rollout"),
+        ("Mute", "must define rollout"),
         ("always", "not a subclass"),
         ("Absent", "has no attribute 'Absent'"),
     ],

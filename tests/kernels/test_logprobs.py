@@ -12,6 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 from marsjax import MarsjaxError
 from marsjax.core.objective import Objective, Targets, grpo_loss
 from marsjax.kernels.logprobs import loss_kernels, token_logprobs
+from marsjax.kernels.logprobs_masks import TokenMasks
 from marsjax.kernels.logprobs_tile import Tiles
 from tests.support.models import assert_trees_close, mesh_of
 
@@ -54,12 +55,21 @@ def problem(rows=2, targets=150, matrix_rows=300, vocab_size=300, share=0.8, dty
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), static_argnames="soft_cap")
 def _loss_and_gradients(
-    kernel, objective, vocab_size, hidden, matrix, tokens, temperature, targets, soft_cap=0.0
+    kernel,
+    objective,
+    vocab_size,
+    hidden,
+    matrix,
+    tokens,
+    temperature,
+    targets,
+    soft_cap=0.0,
+    masks=None,
 ):
     def loss(hidden, matrix):
         active = targets.weight != 0
         results = token_logprobs(
-            hidden, matrix, tokens, temperature, active, vocab_size, kernel, soft_cap
+            hidden, matrix, tokens, temperature, active, vocab_size, kernel, soft_cap, masks
         )
         return grpo_loss(*results, targets, objective)
 
@@ -193,3 +203,41 @@ def test_the_xla_back_end_never_holds_tokens_by_vocabulary():
 def test_a_named_back_end_never_falls_back():
     with pytest.raises(MarsjaxError, match="pallas needs a TPU"):
         loss_kernels("pallas", mesh_of(), WIDTH, jnp.float32)[0]
+
+
+def with_masks(inputs, vocab_size):
+    """Each row has five masks, from one that allows everything to one of hardly any tokens."""
+    rng, (rows, targets) = np.random.default_rng(1), inputs["tokens"].shape
+    allowed = rng.random((rows, 5, vocab_size)) < np.array([1, 0.9, 0.5, 0.05, 0])[:, None]
+    allowed[:, :, [vocab_size - 1, vocab_size - 2]] = True
+    index = rng.integers(5, size=(rows, targets))
+    of_targets = np.take_along_axis(allowed, index[..., None], 1)
+    tokens = (of_targets * rng.uniform(1, 2, of_targets.shape)).argmax(-1)
+    table = np.packbits(allowed, axis=-1, bitorder="little")
+    return inputs | {"tokens": tokens, "masks": TokenMasks(table, index)}
+
+
+def test_a_mask_worked_by_hand():
+    # Of weights 1, 3, 50 and 4, the mask 0b1011 leaves out the third.
+    matrix, one = jnp.log(jnp.array([[1.0], [3], [50], [4]])), jnp.ones((1, 1))
+    masks = TokenMasks(np.array([[[0b1111], [0b1011]]], np.uint8), one.astype(int))
+    kernel = loss_kernels("reference", mesh_of(), 1, jnp.float32)[0]
+    logp, entropy = token_logprobs(
+        one[None], matrix, masks.index, one, one > 0, 4, kernel, 0, masks
+    )
+    shares = np.array([1, 3, 4]) / 8
+    assert logp.item() == pytest.approx(np.log(3 / 8), abs=1e-6)
+    assert entropy.item() == pytest.approx(-(shares * np.log(shares)).sum(), abs=1e-6)
+
+
+@fused
+def test_masks_on_shards_that_start_inside_a_word(backend):
+    inputs = with_masks(problem(matrix_rows=600, vocab_size=333), 333) | {"soft_cap": 1.5}
+    actual = solve(backend, inputs, 333, fsdp=2, tensor=4 if backend == "xla" else 2)
+    assert_trees_close(actual, solve("reference", inputs, 333))
+
+
+@fused
+def test_masks_of_two_rows_on_one_device(backend):
+    inputs = with_masks(problem(targets=70), 300)
+    assert_trees_close(solve(backend, inputs), solve("reference", inputs))

@@ -7,11 +7,11 @@ import jax
 import pytest
 
 from marsjax.core.model.lora import trainable
-from marsjax.core.sampler.programs import abstract_cache
+from marsjax.core.sampler.programs import abstract_cache, abstract_predicted
 from marsjax.devices import mesh as meshes
 from marsjax.planning import gpu_targets, hlo, traffic
 from marsjax.startup.compilation import tune_compiler
-from marsjax.startup.tracing import largest_programs
+from marsjax.startup.tracing import gradient, largest_programs, masked_programs
 from tests.support.commands import ROOT, run_script
 from tests.support.recipes import device_bytes, gemma4_flags, plan_of
 
@@ -109,6 +109,23 @@ def test_an_adapter_for_each_role_compiles_with_a_frozen_role_and_gspo(recipe):
     assert_decoding_is_lean(modules["decode"], spec)
     assert kernels_of(modules["decode"]) == kernels_of(modules["prefill"]) == {"paged_attention"}
     assert {"tree_attention_dq", "tree_attention_dkv"} < kernels_of(modules["gradient"])
+
+
+def test_structured_replies_compile_and_the_learner_never_holds_their_logits(recipe):
+    flags = [*recipe("gpu", num_hidden_layers=1), "--mesh=fsdp=4,tensor=2"]
+    _, spec = plan_of(flags, gpu_targets.compile_only_gpus("h100:8"))
+    *_, predict, draw = masked_programs(spec.sampler)
+    predict, draw = compiled(predict), compiled(draw)
+    assert predict.memory_analysis().alias_size_in_bytes >= device_bytes(
+        abstract_cache(spec.sampler)
+    )
+    assert_decoding_is_lean(hlo.Module(predict.as_text()), spec)
+    logits = abstract_predicted(spec.sampler, spec.sampler.shapes.slot_buckets[-1]).logits
+    assert draw.memory_analysis().temp_size_in_bytes < 3 * device_bytes(logits)
+
+    length = spec.row_lengths[-1]
+    learn = compiled(gradient(spec, length, with_old_logp=False, masks=128))
+    assert learn.memory_analysis().temp_size_in_bytes < 4 * length * spec.learner.vocab_size / 2
 
 
 def test_decoding_at_full_depth_moves_little_but_the_weights_and_the_cache(recipe):

@@ -13,10 +13,10 @@ from marsjax.commands import plan
 from marsjax.core.model.decoder import weight_shapes
 from marsjax.models.source import open_model_spec
 from marsjax.planning import estimates
-from marsjax.planning.jaxprs import KernelMemory
+from marsjax.planning.jaxprs import KernelMemory, kernel_memory
 from marsjax.planning.programs import lower_programs
 from marsjax.planning.tpu_targets import parse_topology, stand_in_tpus
-from marsjax.startup.tracing import largest_programs
+from marsjax.startup.tracing import gradient, largest_programs, masked_programs
 from tests.support.commands import needs_tpu_compiler, run_script
 from tests.support.recipes import gemma4_flags, plan_of
 
@@ -121,6 +121,16 @@ def test_so_do_a_window_and_heads_of_512(tmp_path):
     spec = on_tpus(gemma4_flags(tmp_path, num_hidden_layers=2), "v5p-64")
     assert [kernel.backend for kernel in spec.sampler.attention_kernels.values()] == ["pallas"] * 2
     assert_lowers_with_kernels_that_fit("gemma4", spec)
+
+
+@pytest.mark.parametrize("topology", ["v4-32", "v6e-16"])
+def test_so_do_the_programs_of_structured_replies(topology, recipe):
+    spec = on_tpus(recipe("marsrl_4b", num_hidden_layers=1), topology)
+    *_, predict, draw = masked_programs(spec.sampler)
+    learn = gradient(spec, spec.row_lengths[-1], with_old_logp=False, masks=128)
+    texts = [each.lower(lowering_platforms=("tpu",)).as_text() for each in (predict, draw, learn)]
+    assert_tpu_kernels("marsrl_4b", texts[2], texts[0])
+    assert all(0 < each.fullness <= 1 for each in kernel_memory(learn, spec.learner.mesh).values())
 
 
 def assert_lowers_with_kernels_that_fit(name, spec):

@@ -62,6 +62,19 @@ def test_a_revision_whose_parent_reviews_its_own_draft_is_drawn(visit, tmp_path)
     assert outline(visit(folder)) == ["0 writer", "1 writer", "2 critic", "1 writer"]
 
 
+def test_a_chat_with_a_reward_for_each_turn_shows_its_turns_side_by_side(visit, tmp_path):
+    class Chat:
+        async def rollout(self, ctx, task):
+            turns = []
+            for _ in range(3):
+                turns += await ctx.generate(Role("player"), [*turns[-1:], user("?")])
+            ctx.emit(Group.score_turns([turns], [[1, 0, 2]]))
+
+    page = visit(write_run(tmp_path, [records(Chat(), lambda *_: "a", 0)]))
+    assert outline(page) == ["0 player", "1 player", "1 player"]
+    assert texts(page, "#tree .reward") == ["reward 1 of 3", "reward 0 of 3", "reward 2 of 3"]
+
+
 def test_model_and_web_text_stays_text(visit, tmp_path):
     page = visit(write_run(tmp_path, [svc_tree(0, HOSTILE + "\u2028", HOSTILE + "\ud800")]))
     page.click("#tree summary")

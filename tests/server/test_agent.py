@@ -1,6 +1,5 @@
 """Agents on the real clients, rolled out against scripted replies."""
 
-import asyncio
 import concurrent.futures
 import contextlib
 import dataclasses
@@ -18,7 +17,7 @@ from marsjax.core.rollout.config import PipelineConfig
 from marsjax.core.rollout.pipeline import Pipeline
 from marsjax.core.rollout.scored_group import ScoredGroup
 from marsjax.testing import ScriptedSampler, byte_tokenizer, play
-from tests.support.agents import ADD, CALL, TOOL_TEMPLATE, chat, roll_out, said
+from tests.support.agents import ADD, CALL, TOOL_TEMPLATE, chat, in_threads, roll_out, said
 from tests.support.scripted import TASK, evaluate_scripted, roll_out_until_update, user
 
 END = "<|im_end|>"
@@ -181,30 +180,20 @@ async def leave(task, urls):
     sys.exit(3)
 
 
-def hang(task, urls):
-    time.sleep(10)
-
-
-async def hang_in_the_loop(task, urls):
-    await asyncio.sleep(60)
-
-
 @pytest.mark.parametrize(
     ("failure", "warning"),
     [
         (crash, "the agent raised KeyError"),
         (leave, "raised SystemExit"),
-        (hang, "ran for --agent_seconds=3"),
-        (hang_in_the_loop, "ran for --agent_seconds=3"),
         (lambda task, urls: None, "returned None"),
     ],
 )
-def test_a_crashed_or_hung_agent_earns_the_least(failure, warning, capsys):
+def test_an_agent_that_fails_earns_the_least(failure, warning, capsys):
     def agent(task, urls):
         reply = said(urls["agent"], [user("?")])
         return failure(task, urls) if reply == "fail" else reply == "4"
 
-    rolled = roll_out(agent, in_turn("4", "fail"), group_size=4, agent_seconds=3)
+    rolled = roll_out(agent, in_turn("4", "fail"), group_size=4)
     [group] = rolled.groups
     assert group.rewards == (1, 0, 1, 0) and group.advantages == (1, -1, 1, -1)
     assert rolled.counts["failures"] == 2 and capsys.readouterr().err.count(warning) == 1
@@ -285,16 +274,6 @@ def test_an_agent_that_retries_for_ever_earns_the_least(capsys):
     assert "went on calling past --max_calls=2" in capsys.readouterr().err
 
 
-def test_many_async_agents_can_block_on_threads_at_once():
-    everyone = threading.Barrier(40)
-
-    async def agent(task, urls):
-        await asyncio.to_thread(everyone.wait, 30)
-        return await asyncio.to_thread(is_four, task, urls)
-
-    assert roll_out(agent, always("4"), group_size=40).groups[0].rewards == (1,) * 40
-
-
 def test_agents_that_wait_for_each_other_are_warned_of_in_a_deterministic_run(monkeypatch, capsys):
     monkeypatch.setattr("marsjax.core.rollout.driver._LONG_DELAY_SECONDS", 0.1)
     one_at_a_time = threading.Lock()
@@ -309,6 +288,7 @@ def test_agents_that_wait_for_each_other_are_warned_of_in_a_deterministic_run(mo
     assert "if agents wait for each other" in capsys.readouterr().err
 
 
+@in_threads()
 def test_batch_advantages_count_a_rollout_once_too_and_survive_a_save():
     def agent(task, urls):
         is_right = is_four(task, urls)
@@ -358,6 +338,7 @@ def test_a_subclass_gives_roles_their_own_settings():
     assert [(role.name, role.max_tokens) for role in both] == [("writer", 9), ("critic", 5)]
 
 
+@in_threads()
 def test_open_tasks_resume_afresh_and_queued_groups_are_kept():
     release = threading.Event()
 
@@ -392,6 +373,7 @@ def test_open_tasks_resume_afresh_and_queued_groups_are_kept():
     after.close()
 
 
+@in_threads()
 def test_evaluation_scores_each_role_and_answering_gives_the_last_reply(tmp_path):
     def by_role(task, urls):
         return {"agent": 0.5 * is_four(task, urls)}

@@ -36,6 +36,20 @@ def test_a_stop_string_in_the_thinking_ends_nothing(url):
     assert message.reasoning == message.reasoning_content == "I stop before Result: myself."
 
 
+def test_a_stream_has_the_logprobs_of_the_whole_reply(url):
+    whole = chat(url, [user("PLAN")], "solver", logprobs=True)
+    listed = whole.choices[0].logprobs.content
+    assert len(listed) == whole.usage.completion_tokens
+    assert "Use the ruler now" in "".join(each.token for each in listed)
+    chunks = chat(url, [user("PLAN")], "solver", logprobs=True, stream=True)
+    parts = [chunk.choices[0].logprobs for chunk in chunks]
+    streamed = [each for part in filter(None, parts) for each in part.content]
+    assert [each.token for each in streamed] == [each.token for each in listed]
+    assert [each.logprob for each in streamed] == pytest.approx(
+        [each.logprob for each in listed], abs=1e-4
+    )
+
+
 def test_a_first_line_keeps_its_indent(url):
     assert said(url, [user("BODY")], model="solver") == "    total = n * 2\n    return total"
 

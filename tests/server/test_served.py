@@ -39,17 +39,12 @@ def both_ways(url, messages, **settings):
     """Returns a reply, after checking that the client makes the same of its stream."""
     whole = chat(url, messages, "solver", **settings)
     client = CLIENT.with_options(base_url=url)
-    strict = [
-        {**tool, "function": {**tool["function"], "strict": True}}
-        for tool in settings.pop("tools", [])
-    ]
     stream = client.chat.completions.create(
         model="solver",
         messages=messages,
         stream=True,
         stream_options={"include_usage": True},
         **settings,
-        **({"tools": strict} if strict else {}),
     )
     state = openai.lib.streaming.chat.ChatCompletionStreamState()
     for chunk in stream:
@@ -108,7 +103,7 @@ def test_a_stream_comes_in_pieces_while_the_reply_is_decoded(server):
         (f"{CALL}\n{CALL}", {}, 2),
         (f"{CALL}\n{CALL}", {"parallel_tool_calls": False}, 1),
         (f"<think>{CALL}</think>{CALL}\n{CALL}", {"parallel_tool_calls": False}, 1),
-        (' {"a": 2, "b": 2}}</tool_call>', {"tool_choice": "required"}, 1),
+        (f"<think>so</think>{CALL}", {"tool_choice": "required"}, 1),
     ],
 )
 def test_tool_calls_come_back_parsed(server, reply, settings, calls):
@@ -168,12 +163,12 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 @pytest.mark.parametrize(
     ("fields", "status", "named"),
     [
-        ({"response_format": {"type": "json_object"}}, 400, "response_format is not supported"),
-        ({"logprobs": True}, 400, "logprobs is not supported"),
+        ({"response_format": {"type": "xml"}}, 400, "response_format.type must be 'text'"),
+        ({"logprobs": True, "top_logprobs": 2}, 400, "top_logprobs is not supported"),
         ({"frequency_penalty": 0.5}, 400, "frequency_penalty is not supported"),
         ({"chat_template_kwargs": {"x": 1}}, 400, "chat_template_kwargs.x is not supported"),
         ({"messages": [user([IMAGE])]}, 400, "messages[0]: a content part of type 'image_url'"),
-        ({"messages": [{"role": "function", "content": ""}]}, 400, "needs a role"),
+        ({"messages": [{"role": "robot", "content": ""}]}, 400, "needs a role"),
         ({"messages": [{"role": ["user"]}]}, 400, "needs a role"),
         ({"messages": [user("a") | {"audio": {"id": "1"}}]}, 400, "audio="),
         ({"messages": []}, 400, "messages needs at least one"),
@@ -249,8 +244,8 @@ def test_a_stalled_upload_gives_up_its_place(trickles, monkeypatch):
 
 def test_other_paths_types_and_host_names_are_refused(server):
     url = f"{server[0]}/chat/completions"
-    with pytest.raises(openai.NotFoundError, match="POST /v1/responses is not supported"):
-        CLIENT.with_options(base_url=server[0]).responses.create(model="solver", input="hi")
+    with pytest.raises(openai.NotFoundError, match="POST /v1/embeddings is not supported"):
+        CLIENT.with_options(base_url=server[0]).embeddings.create(model="solver", input="hi")
     with httpx.Client() as client:
         assert client.post(url, content="{}").status_code == 415
         not_json = client.post(url, content=b"\xff{", headers={"content-type": "application/json"})

@@ -1,7 +1,11 @@
 """Agents and servers on a scripted sampler, for the real OpenAI clients to call."""
 
+import asyncio
 import contextlib
 import dataclasses
+import pickle
+import threading
+from unittest import mock
 
 import openai
 
@@ -12,6 +16,7 @@ from marsjax.core.rollout.scored_group import ScoredGroup
 from marsjax.core.sampler.stops import StopFinder
 from marsjax.server import app
 from marsjax.server.served import ServedModels
+from marsjax.server.workers.worker import run_agent
 from marsjax.testing import ScriptedSampler, run_task
 from tests.support.scripted import TASK
 
@@ -73,12 +78,53 @@ class Rolled:
         return [(decode(each.tokens), decode(each.tokens[each.sampled])) for each in samples]
 
 
-def roll_out(agent, script, tokenizer=None, deterministic=True, **fields):
+class ThreadPool:
+    """Stands in for `AgentPool`, which takes a second or two to start for each agent.
+
+    Its agents share the test's variables, so a test can see what they were told.
+    """
+
+    loop = None  # one for all, since the agents share their async clients
+
+    def __init__(self, agent):
+        self._agent = agent
+        if ThreadPool.loop is None:
+            ThreadPool.loop = asyncio.new_event_loop()
+            threading.Thread(target=ThreadPool.loop.run_forever, daemon=True).start()
+
+    def run(self, key, task, urls, seed, listener):
+        def run_on_loop(coroutine):
+            return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result()
+
+        def work():
+            listener.begin()
+            ended = run_agent(self._agent, task.copy(), urls, run_on_loop)
+            listener.end(pickle.loads(pickle.dumps(ended)))
+
+        threading.Thread(target=work, daemon=True).start()
+
+    def cancel(self, key):
+        pass
+
+    def note_call(self):
+        pass
+
+    def close(self):
+        pass
+
+
+def in_threads():
+    """Returns a context or a decorator in which agents run on a `ThreadPool`."""
+    return mock.patch("marsjax.systems.agent.system.AgentPool", ThreadPool)
+
+
+def roll_out(agent, script, tokenizer=None, deterministic=True, in_workers=False, **fields):
     system = Agent(agent=agent, **{"group_size": 2, **fields})
     sampler = StoppingSampler(script, tokenizer)
-    result, groups, counts = run_task(
-        lambda ctx: system.rollout(ctx, TASK), sampler, 0, deterministic
-    )
+    with contextlib.nullcontext() if in_workers else in_threads():
+        result, groups, counts = run_task(
+            lambda ctx: system.rollout(ctx, TASK), sampler, 0, deterministic
+        )
     assert result is None
     return Rolled(groups, counts, sampler)
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.compiler import compiler_settings
+
 ROOT = Path(__file__).resolve().parents[2]
 CASES = ROOT / "tests/cases"
 
@@ -26,7 +28,7 @@ def run_script(script, *arguments, timeout=300, cwd=None, optimized=False):
         env={
             **os.environ,
             "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # tests run side by side
-            "JAX_DISABLE_MOST_OPTIMIZATIONS": str(int(not optimized)),
+            **compiler_settings(optimized),
         },
     )
 

@@ -1,8 +1,11 @@
 import functools
 import shutil
 
+import jax
 import pytest
+from jax._src import compiler
 
+from tests.support.compiler import DEFAULT_OPTIONS
 from tests.support.recipes import recipe_flags
 from tests.support.runs import state_of, train
 
@@ -24,3 +27,20 @@ def halfway(unbroken, tmp_path):
 @pytest.fixture
 def recipe(tmp_path):
     return functools.partial(recipe_flags, tmp_path)
+
+
+@pytest.fixture
+def optimized(monkeypatch):
+    """Compiles as a user's run does, in this process, for programs that run for a long time."""
+    quick_options = compiler.get_compile_options
+
+    def default_options(*arguments, env_options_overrides=None, **others):
+        # XLA reads its flags once, so only a program's own options can undo them.
+        overrides = DEFAULT_OPTIONS | (env_options_overrides or {})
+        return quick_options(*arguments, env_options_overrides=overrides, **others)
+
+    monkeypatch.setattr(compiler, "get_compile_options", default_options)
+    was_disabled = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", was_disabled)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import runpy
+import traceback
 
 import agents
 import pytest
@@ -12,11 +13,18 @@ from marsjax import Agent, MarsjaxError, Role, Task, load_tasks
 from marsjax.core.rollout.config import PipelineConfig
 from marsjax.core.rollout.pipeline import Pipeline
 from marsjax.testing import ScriptedSampler, play
-from tests.support.agents import CALL, roll_out, said
+from tests.support.agents import CALL, in_threads, roll_out, said
 from tests.support.commands import CASES
 from tests.support.scripted import TASK, evaluate_scripted, roll_out_until_update, user
 
 AGENTS = CASES / "agents"
+
+
+@pytest.fixture(autouse=True)
+def _threads():
+    """tests/server/test_workers.py checks that failures cross from real workers."""
+    with in_threads():
+        yield
 
 
 def in_turn(*texts):
@@ -89,7 +97,7 @@ def test_only_a_services_failure_is_left_out():
 def test_an_agent_that_always_fails_stops_training_with_its_traceback(capsys):
     with pytest.raises(MarsjaxError, match=f"raised JSONDecodeError.*{__file__}") as raised:
         first_batch(parses, in_turn("{"))
-    assert isinstance(raised.value.__cause__, json.JSONDecodeError)
+    assert "return json.loads(said(" in "".join(traceback.format_exception(raised.value))
     assert capsys.readouterr().err.count("return json.loads(said(") == 1
 
 

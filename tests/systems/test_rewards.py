@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from marsjax import MarsjaxError, Research, Single, SolverVerifierCorrector, Task, grade_f1
-from marsjax.core.agents.turns import to_sample
+from marsjax.core.agents.samples import to_sample
 from marsjax.core.learner.packing import pack
 from marsjax.core.rollout.scored_group import ScoredGroup
 from marsjax.testing import ScriptedSampler, Truncated, play

@@ -97,6 +97,17 @@ def test_searxng_is_checked_at_start_up(monkeypatch, capsys):
     assert "finds nothing for a common word" in capsys.readouterr().err
 
 
+def test_only_searxngs_own_refusal_is_blamed_on_its_settings():
+    def error_of(engine, status):
+        with serve(lambda _: (status, {}, b"")) as server, pytest.raises(MarsjaxError) as error:
+            engine(Service("search", server.url, Limits(), None), "q", 10)
+        return str(error.value)
+
+    assert "allow the json format" in error_of(remote.searxng, 403)
+    for other in error_of(remote.searxng, 404), error_of(remote.serper, 403):
+        assert other.endswith("check its URL, key and credit")
+
+
 def test_searxng(tmp_path):
     def handle(request):
         if request.query["q"] == "blocked" or request.query["pageno"] == "2":

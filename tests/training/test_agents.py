@@ -1,6 +1,7 @@
 """Agents on the real clients and the real engine, and `marsjax serve` on what they trained."""
 
 import asyncio
+import functools
 import json
 import os
 import re
@@ -14,6 +15,7 @@ import pytest
 import marsjax
 from marsjax import MarsjaxError
 from marsjax.commands.parsing import TRAIN
+from marsjax.flags.imports import find_object
 from marsjax.training.run import TrainingRun
 from tests.support.agents import chat, said
 from tests.support.commands import ROOT, read_rows
@@ -161,6 +163,26 @@ def test_an_agent_of_the_sdk_trains_through_its_tool_calls(tmp_path):
     replies = [reply for group in logged_groups(tmp_path / "run") for reply in group["replies"]]
     joined = [reply for reply in replies if reply["earlier"]]
     assert len(joined) > len(replies) / 2 and joined[0]["earlier"][0]["text"] == call
+
+
+def test_an_environment_of_verifiers_trains_on_its_rubrics_rewards(tmp_path, request):
+    for number in (signal.SIGINT, signal.SIGTERM):  # for which the library sets its own handlers
+        request.addfinalizer(functools.partial(signal.signal, number, signal.getsignal(number)))
+    example = f"{ROOT}/examples/agents/verifiers_env.py"
+    find_object(f"{example}:write_tasks")(tmp_path)
+    data = f"--train_data={tmp_path}/train.jsonl"
+    run(tmp_path / "run", *TWO_ROLES, "--roles=agent", f"--agent={example}:play", data, "--steps=2")
+    rows = read_rows(tmp_path / "run/metrics.jsonl")
+    assert len(rows) == 2 and all(row["grad_norm"] > 0 for row in rows)
+    assert max(row["logprob_gap"] for row in rows) < 1e-5
+    rewarded = 0
+    for group in logged_groups(tmp_path / "run"):
+        total = str(sum(map(int, re.findall(r"-?\d", group["question"].replace(" ", "")))))
+        for reply in group["replies"]:
+            if total in reply["text"]:  # for which the rubric gives the share that the sum takes
+                assert reply["reward"] == pytest.approx(len(total) / len(reply["text"]), abs=1e-3)
+                rewarded += 1
+    assert rewarded
 
 
 def test_serve_answers_64_clients_at_once_streamed_and_not(trained, tmp_path):

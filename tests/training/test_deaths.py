@@ -79,19 +79,15 @@ def crash_after_two_updates():
         ctypes.string_at(0)
 
 
-def crashing_agent(task, urls):
-    import httpx
-
+def crashing_grader(text, answers):
     crash_after_two_updates()
-    body = {"model": "agent", "messages": [user(task.question)]}
-    reply = httpx.post(f"{urls['agent']}/chat/completions", json=body, timeout=120, trust_env=False)
-    return len(reply.json()["choices"][0]["message"]["content"] or "") % 2
+    return len(text) % 2
 
 
-def test_finished_updates_survive_an_agent_that_crashes_the_process(tmp_path):
+def test_finished_updates_survive_a_grader_that_crashes_the_process(tmp_path):
     flags = (
-        f"--system=agent --agent={__name__}:crashing_agent --run_dir=run --group_size=4 "
-        "--role_max_prompt_tokens=160 --role_max_tokens=12 --groups_per_update=1 "
+        f"--system=single --grader={__name__}:crashing_grader --run_dir=run --group_size=4 "
+        "--solver_max_prompt_tokens=160 --solver_max_tokens=12 --groups_per_update=1 "
         f"--max_open_tasks=1 --synchronous {SHAPES}"
     )
     with running(flags.split(), tmp_path / "log") as run:

@@ -25,17 +25,20 @@ def warnings_of_puzzles(run_dir, capsys, factor, steps):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_the_right_rate_gets_no_warning(tmp_path, capsys):
     assert not warnings_of_puzzles(tmp_path, capsys, 1, steps=12)
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_a_rate_30_times_too_high_is_told_once(tmp_path, capsys):
     [warning] = warnings_of_puzzles(tmp_path, capsys, 30, steps=5)
     assert "the learning rate is too high" in warning and "--learning_rate=" in warning
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_a_rate_100_times_too_low_is_told_once_though_the_run_was_resumed(tmp_path, capsys):
     assert not warnings_of_puzzles(tmp_path, capsys, 0.01, steps=7)
     [warning] = warnings_of_puzzles(tmp_path, capsys, 0.01, steps=12)

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from marsjax.commands.parsing import TRAIN
-from marsjax.core.agents.turns import Turn, to_sample
+from marsjax.core.agents.samples import to_sample
+from marsjax.core.agents.turns import Turn
 from marsjax.core.records import Request, ints
 from marsjax.core.rollout.scored_group import ScoredGroup
 from marsjax.core.routes import RouteBlock, gaps_of

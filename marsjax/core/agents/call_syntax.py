@@ -14,7 +14,7 @@ Tools = Sequence[Mapping[str, Any]]
 _JSON = json.JSONDecoder(strict=False)  # models write real newlines inside strings
 _SPACE = re.compile(r"\s*")
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
-_TYPE_NAMES: dict[type, set[str]] = {
+TYPE_NAMES: dict[type, set[str]] = {
     str: {"string"},
     bool: {"boolean"},
     int: {"integer", "number"},
@@ -23,6 +23,7 @@ _TYPE_NAMES: dict[type, set[str]] = {
     list: {"array"},
     dict: {"object"},
 }
+"""The JSON Schema types that a Python value has."""
 
 _XML_FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>")
 _XML_PARAMETER = re.compile(r"\s*<parameter=([^<>\n]*)>")
@@ -95,7 +96,7 @@ class XmlCalls:
 
     def write(self, call: Mapping[str, Any]) -> str:
         blocks = [
-            f"<parameter={name}>\n{self._value_text(value)}\n</parameter>\n"
+            f"<parameter={name}>\n{self.value_text(value)}\n</parameter>\n"
             for name, value in as_object(call["arguments"]).items()
         ]
         return f"{self.opening(call['name'])}{''.join(blocks)}</function>\n"
@@ -115,7 +116,8 @@ class XmlCalls:
             position = end.end()
         return name, arguments, _expect(_XML_END, text, position).end()
 
-    def _value_text(self, value: Any) -> str:
+    def value_text(self, value: Any) -> str:
+        """Returns a parameter's value as the template writes it."""
         is_word = value is None or isinstance(value, bool)
         if isinstance(value, str) or (is_word and self.python_words):
             return str(value)
@@ -181,7 +183,7 @@ def _typed(text: str, types: set[str]) -> Any:
         json.dumps(value, allow_nan=False)
     except (ValueError, RecursionError):
         return text
-    if isinstance(value, str) or ("string" in types and not types & _TYPE_NAMES[type(value)]):
+    if isinstance(value, str) or ("string" in types and not types & TYPE_NAMES[type(value)]):
         return text
     return value
 
@@ -194,7 +196,7 @@ def _types_of(parameter: str, name: str, tools: Tools) -> set[str]:
     for schema in _alternatives(_at(root, ["properties", parameter]), root):
         types.update(each for each in _listed(schema.get("type")) if isinstance(each, str))
         constants = [schema["const"]] if "const" in schema else _listed(schema.get("enum", []))
-        types.update(*(_TYPE_NAMES.get(type(each), ()) for each in constants))
+        types.update(*(TYPE_NAMES.get(type(each), ()) for each in constants))
     return types
 
 

@@ -12,6 +12,7 @@ from marsjax.core.agents.messages import plain_message
 from marsjax.core.agents.reply_format import trimmed
 from marsjax.core.agents.template import Template
 from marsjax.core.agents.turns import Message, Turn
+from marsjax.core.matcher import GrammarCompiler
 from marsjax.core.records import Ints, Thinking, ints
 from marsjax.files.text import well_formed
 
@@ -62,16 +63,18 @@ class Chat:
         self.format = self.template.format
         think_tags = self.format.think_open, self.format.think_close
         controls, structural = set(think_tags), set(think_tags)
-        self._think_ids: dict[str, int] = {}
         self._end_of_calls: int | None = None
+        markup = *think_tags, self.format.call_open, self.format.call_close
+        self.markup_ids: dict[str, int] = {}
+        """The tags and quotes of the reply format that are tokens of their own."""
         for token_id, token in tokenizer.added_tokens_decoder.items():
             text = token.content
             if len(text) > 1 and (token.special or re.fullmatch(r"<.+>|\[.+\]", text)):
                 controls.add(text)
             if len(text) > 1 and token.special:
                 structural.add(text)
-            if text in think_tags:
-                self._think_ids[text] = token_id
+            if text in (*markup, *self.format.syntax.quotes):
+                self.markup_ids[text] = token_id
             if text == self.format.end_of_calls and token_id in end_tokens:
                 self._end_of_calls = token_id
         self._controls = ControlStrings(controls)
@@ -85,6 +88,21 @@ class Chat:
     def without_thinking(self) -> "Chat":
         """The same template, with its thinking turned off."""
         return Chat(self._tokenizer, self._end_tokens, thinking=False)
+
+    @functools.cached_property
+    def grammars(self) -> GrammarCompiler:
+        """The compiler of structured replies' grammars, which takes a second to make."""
+        return GrammarCompiler(self._tokenizer, self._end_tokens)
+
+    @property
+    def has_thinking_tokens(self) -> bool:
+        """Whether both of the tags around thinking are tokens of their own."""
+        return self.markup_ids.keys() >= {self.format.think_open, self.format.think_close}
+
+    def may_start_thinking(self, lead: str) -> bool:
+        """Returns whether the model can think, and may itself open its thinking after `lead`."""
+        can_think = self.has_thinking_tokens or self.template.mentions(self.format.think_close)
+        return can_think and self.template.thinking and self.format.think_close not in lead
 
     @functools.cached_property
     def can_skip_thinking(self) -> bool:
@@ -300,16 +318,16 @@ class Chat:
         is none), and whether that text starts to think.
         """
         open_tag, close_tag = self.format.think_open, self.format.think_close
-        if len(self._think_ids) < 2:
+        if not self.has_thinking_tokens:
             before, ended, after = self._decode_continuation(tokens).rpartition(close_tag)
             return before, bool(ended), after, after.lstrip().startswith(open_tag)
         # Where the tags are tokens, the same letters spelt out are only a quotation.
-        ends = [i for i, token in enumerate(tokens) if token == self._think_ids[close_tag]]
+        ends = [i for i, token in enumerate(tokens) if token == self.markup_ids[close_tag]]
         if ends:
             head, tail = tokens[: ends[-1]], tokens[ends[-1] + 1 :]
         else:
             head, tail = [], tokens
-        reopened = self._think_ids[open_tag] in tail
+        reopened = self.markup_ids[open_tag] in tail
         before, after = self._decode_continuation(head), self._decode_continuation(tail)
         return before, bool(ends), after, reopened
 

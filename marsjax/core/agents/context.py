@@ -14,6 +14,7 @@ import numpy as np
 from marsjax.core.agents.chat import Chat, OverLimit
 from marsjax.core.agents.failures import FAILURES_BEFORE_A_STOP, Attempt, Tried
 from marsjax.core.agents.grading import Grader, grader_arguments
+from marsjax.core.agents.grammar import AllowedCalls, Schema, Structure
 from marsjax.core.agents.groups import Group
 from marsjax.core.agents.messages import plain_message
 from marsjax.core.agents.reply_format import ReplyFormat
@@ -59,6 +60,8 @@ class Context:
         opening: str = "",
         parent: Turn | None = None,
         tools: Sequence[Mapping[str, Any]] = (),
+        schema: Schema | None = None,
+        calls: AllowedCalls | None = None,
         sampling: Mapping[str, Any] | None = None,
         seed: int | None = None,
         on_tokens: OnTokens | None = None,
@@ -67,6 +70,8 @@ class Context:
 
         `parent` is the turn that this prompt was made from, for the rollout logs. `tools` are
         JSON schemas for the chat template; a turn that is continued has its own already.
+        With a `schema`, which is a JSON schema or a pydantic model, a reply's text is JSON that
+        fits it, or else the reply is `truncated`. `calls` does the same for its tool calls.
         `sampling` sets `temperature`, `top_p` or `top_k` over both the role's and an evaluation's
         settings. `seed` replaces the seed that comes from the request's position in its task.
         `on_tokens` is shown the unfinished replies as they grow, and returns False to end them.
@@ -92,6 +97,12 @@ class Context:
             self._record(kind="too_long", role=role.name, tokens=error.tokens)
             raise PromptTooLong(f"a {role.name} prompt of {error}") from None
         lead = chat.lead(history)
+        endpoint = self._config.endpoints.get(role.name)
+        structure = None if schema is None and calls is None else Structure(schema, calls)
+        if structure and chat.read([], opening, lead)[1]:
+            raise ValueError("a structured reply's opening can only be thinking")
+        if structure and not structure.allows_free_text:
+            role = dataclasses.replace(role, stop=())  # a stop string would leave it unfinished
         request_id = self._runtime.next_request_id
         settings: dict[str, Any] = {
             "temperature": role.temperature,
@@ -102,18 +113,23 @@ class Context:
             **self._config.sampling,
             **(sampling or {}),
         }
+        if structure and not endpoint:
+            settings["grammar"] = structure.grammar(chat, lead + opening)
         key = self._runtime.task_id, request_id
         if seed is None:
             seed = self.seed(request_id - self._runtime.first_request_id)
         request = Request(key, role.name, prompt, n, seed, role.max_tokens, **settings)
         # The role's earlier turns in this conversation may be trained with the new ones.
         self._hold(role, [m for m in history if isinstance(m, Turn) and m.role == role.name])
-        if endpoint := self._config.endpoints.get(role.name):
+        if endpoint:
             require(not tools, f"{role.name} has tool schemas, which an endpoint cannot be given")
-            said = await self._from_endpoint(endpoint, role, request, history, opening)
+            said = await self._from_endpoint(endpoint, role, request, history, opening, structure)
         else:
             replies = await self._runtime.wait_for(request, on_tokens)
             said = [(reply, *chat.read(reply.tokens, opening, lead)) for reply in replies]
+        for reply, _, text in said:
+            if structure and not structure.is_whole(text, self.call_format(role)):
+                reply.finish = "length"
         turns = [
             Turn(text, thinking, request, reply, sample_index, history, parent, tuple(tools))
             for sample_index, (reply, thinking, text) in enumerate(said)
@@ -217,7 +233,11 @@ class Context:
 
     def call_format(self, role: Role) -> ReplyFormat:
         """Returns the format of a role's tool calls: its template's, or JSON for an endpoint."""
-        return ReplyFormat() if role.name in self._config.endpoints else self._config.chat.format
+        return ReplyFormat() if self.is_on_endpoint(role) else self._config.chat.format
+
+    def is_on_endpoint(self, role: Role) -> bool:
+        """Returns whether another model plays a role, so that its replies have no log-probs."""
+        return role.name in self._config.endpoints
 
     def cite(self, title: str, source: str = "") -> None:
         """Names something that the task has read, for `marsjax ask` and the transcripts."""
@@ -303,6 +323,7 @@ class Context:
         request: Request,
         history: Sequence[Message],
         opening: str,
+        structure: Structure | None,
     ) -> list[tuple[Reply, str, str]]:
         """Returns a remote model's replies, each with its thinking and its text.
 
@@ -318,6 +339,12 @@ class Context:
         sampling = sampling_fields(
             request.max_tokens, request.temperature, request.top_p, role.thinking
         )
+        if structure and structure.calls and structure.calls.required:
+            names = [tool.get("function", tool)["name"] for tool in structure.calls.tools]
+            opening = self.call_format(role).call_opening(names[0] if len(names) == 1 else None)
+        elif structure and not structure.calls:
+            described = {"name": "reply", "schema": structure.schema}
+            sampling["response_format"] = {"type": "json_schema", "json_schema": described}
         said = []
         for reply in await self.call(endpoint, messages, opening, seeds, sampling, request.stop):
             thinking, text = reply["thinking"], reply["text"]

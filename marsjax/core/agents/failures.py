@@ -8,6 +8,7 @@ import bisect
 import contextlib
 import dataclasses
 import traceback
+import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -29,6 +30,43 @@ class Tried(NamedTuple):
     """Such as "raised ValueError: no such unit", or "" if it did not fail."""
 
 
+class ErrorReport(Exception):
+    """What is shown and judged of an error. Unlike the error, it can go to another process."""
+
+    def __init__(self, problem: str, place: str = "", trace: str = "", kind: str = "") -> None:
+        """`problem` is such as "raised KeyError: 'x'", and `place` is the user's line."""
+        super().__init__(problem)
+        self.place = place
+        self.kind = kind or problem
+        """The same for all errors that are one failure with other details."""
+        self.is_a_bug = False
+        self.trace = hide_in_message(trace)
+        if trace:
+            self.add_note(self.trace)  # for when Python prints this as another error's cause
+
+    def __setstate__(self, state: dict[str, Any] | None) -> None:
+        """Hides keys again, since the process that made the report may not have known them all."""
+        super().__setstate__(state)
+        self.trace = hide_in_message(self.trace)
+        self.__notes__ = [self.trace] if self.trace else []
+
+    def __str__(self) -> str:
+        # It is cut only now, since the process that made it may not have known every key.
+        return _printable(hide_in_message(super().__str__()))
+
+    @classmethod
+    def of(cls, error: BaseException) -> "ErrorReport":
+        """Returns the report of an error that has been raised, or a report as it is."""
+        if isinstance(error, ErrorReport):
+            return error
+        name, place = type(error).__name__, _place_of(error)
+        message = first_line(error)
+        problem = f"raised {name}" if message == name else f"raised {name}: {message}"
+        report = cls(problem, place, _trace_of(error), name + place)
+        report.is_a_bug = _is_a_bug(error)
+        return report
+
+
 class Attempt:
     """One run of a user's code. One that neither succeeds nor fails does not count."""
 
@@ -37,6 +75,7 @@ class Attempt:
         self.problem = ""
         self.may_be_the_models = True
         self.error: BaseException | None = None
+        self.report: ErrorReport | None = None
 
     def succeed(self) -> None:
         """Notes that the code worked, after which no failure of it stops the run."""
@@ -49,8 +88,8 @@ class Attempt:
     def describe(self, error: BaseException) -> str:
         """Returns an error as a `problem`, and keeps it so that its traceback can be shown."""
         self.error = error
-        name, message = type(error).__name__, _printable(first_line(error))
-        return f"raised {name}" if message == name else f"raised {name}: {message}"
+        self.report = ErrorReport.of(error)
+        return str(self.report)
 
 
 @dataclasses.dataclass
@@ -98,9 +137,9 @@ class FailureWatch:
         history.has_succeeded |= attempt.has_succeeded
         if attempt.problem:
             self._show_once(subject, attempt)
-        if attempt.error is not None and _is_a_bug(attempt.error):
+        if attempt.report and attempt.report.is_a_bug:
             raise MarsjaxError(
-                f"{subject} {attempt.problem}{_place_of(attempt.error)}, which is a bug in it"
+                f"{subject} {attempt.problem}{attempt.report.place}, which is a bug in it"
             ) from attempt.error
         if history.has_succeeded:
             return
@@ -122,22 +161,21 @@ class FailureWatch:
 
     def _show_once(self, subject: str, attempt: Attempt) -> None:
         """Warns of the first failure of each kind, with its traceback."""
-        error = attempt.error
-        kind = attempt.problem if error is None else type(error).__name__ + _place_of(error)
+        report = attempt.report
+        kind = report.kind if report else attempt.problem
         if (subject, kind) in self._shown:
             return
         self._shown.add((subject, kind))
         lines = [f"{subject} {attempt.problem}. This kind of failure is shown only once"]
-        if error is not None:
-            text = hide_in_message("".join(traceback.format_exception(error)))
-            lines += map(_printable, text.splitlines())
+        if report:
+            lines += map(_printable, hide_in_message(report.trace).splitlines())
         console.warn("\n".join(lines))
 
 
 def _stop(subject: str, history: _History) -> None:
     last = history.last_failure
     assert last
-    place = "" if last.error is None else _place_of(last.error)
+    place = last.report.place if last.report else ""
     raise MarsjaxError(
         f"{subject} failed in every one of {len(history.failed):,} tries. In the last, it "
         f"{last.problem}{place}. {history.advice}"
@@ -163,8 +201,20 @@ def _place_of(error: BaseException) -> str:
 def _users_lines(error: BaseException) -> Iterator[tuple[str, int]]:
     """Yields the file and line of each frame of an error's traceback that is not marsjax's."""
     for frame, line in traceback.walk_tb(error.__traceback__):
-        if not frame.f_globals.get("__name__", "").startswith("marsjax."):
+        if not _is_marsjaxs(frame):
             yield frame.f_code.co_filename, line
+
+
+def _trace_of(error: BaseException) -> str:
+    """Returns an error's traceback from the user's first frame on, or all of it if it has none."""
+    start = error.__traceback__
+    while start and _is_marsjaxs(start.tb_frame):
+        start = start.tb_next
+    return "".join(traceback.format_exception(type(error), error, start or error.__traceback__))
+
+
+def _is_marsjaxs(frame: types.FrameType) -> bool:
+    return str(frame.f_globals.get("__name__", "")).startswith("marsjax.")
 
 
 def _printable(line: str) -> str:

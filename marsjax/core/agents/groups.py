@@ -1,24 +1,26 @@
 """Turns that are compared with each other, and their advantages."""
 
+import collections
 import dataclasses
 import math
-import statistics
 from collections.abc import Sequence
 
-from marsjax.core.agents.turns import Turn
-
-
-class _Failure(float):
-    """The reward of a turn that failed. As a number, it is the most that the turn can earn."""
-
-    masked = False
+from marsjax.core.agents.baselines import (
+    Failure,
+    as_numbers,
+    episode_reward,
+    standardised,
+    turn_advantages,
+)
+from marsjax.core.agents.turns import Turn, own_turns
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Group:
     """Turns of one role whose rewards are compared with each other, as GRPO does.
 
-    Make one with `Group.score`. A turn stands for its whole conversation, and counts once.
+    Make one with `score`, `score_episodes` or `score_turns`. A turn's advantage also goes to its
+    role's earlier turns in the same conversation, back to the last one that is in a group.
     """
 
     turns: tuple[Turn, ...]
@@ -42,6 +44,12 @@ class Group:
         default=(), repr=False, compare=False
     )
     """The turns of each one's conversation that get its advantage. Emitting sets this."""
+    episodes: tuple[int, ...] = dataclasses.field(default=(), repr=False)
+    """The index of each turn's episode, if it has one. Its `rewards` are then its episode's."""
+    turn_rewards: tuple[float | None, ...] = dataclasses.field(default=(), repr=False)
+    """What each turn earned by itself, in a group from `score_turns`."""
+    deviation: float | None = dataclasses.field(default=None, repr=False, compare=False)
+    """What the advantages were divided by, where that is not the deviation of `baseline`."""
 
     @classmethod
     def score(
@@ -66,7 +74,7 @@ class Group:
         turn failed, the group trains nothing. By default that holds if all turns are `correct`.
         """
         if unparsed is None:
-            unparsed = [not turn.truncated and not turn.text for turn in turns]
+            unparsed = list(map(_is_empty, turns))
         if not turns or not len(turns) == len(rewards) == len(unparsed):
             raise ValueError(
                 f"a group needs a reward for each turn: {len(rewards)} for {len(turns)}"
@@ -78,21 +86,79 @@ class Group:
             )
         if grades is not None and len(grades) != len(turns):
             raise ValueError(f"grades needs a value for each turn: {len(grades)} for {len(turns)}")
-        roles = {turn.role for turn in turns}
-        if len(roles) > 1:
-            raise ValueError(f"a group's turns must have one role, not {sorted(roles)}")
-        values = _as_numbers(rewards)
+        _require_one_role(turns)
+        values = as_numbers(rewards)
         differ_only_in_shaping = _have_one_outcome(rewards, correct, grades)
         return cls(
             turns=tuple(turns),
             rewards=values,
-            advantages=(0.0,) * len(turns) if differ_only_in_shaping else _advantages(values),
+            advantages=(0.0,) * len(turns) if differ_only_in_shaping else standardised(values),
             unparsed=tuple(unparsed),
             correct=tuple(None if each is None else bool(each) for each in correct),
             label=None if label is None else bool(label),
-            masked=tuple(isinstance(each, _Failure) and each.masked for each in rewards),
+            masked=tuple(isinstance(each, Failure) and each.masked for each in rewards),
             baseline=tuple(value for value in values if value is not None),
         )
+
+    @classmethod
+    def score_episodes(
+        cls,
+        episodes: Sequence[Sequence[Turn]],
+        rewards: Sequence[float | None],
+        *,
+        correct: Sequence[bool | None] | None = None,
+    ) -> "Group":
+        """Returns a group that compares whole episodes, each of which has one reward.
+
+        An episode lists one role's turns, from any number of conversations, and they all get its
+        advantage. It counts once however many they are, and not at all if there are none. Of a
+        conversation, the last turn is enough. `rewards` and `correct` are as in `score`.
+        """
+        return cls._of_episodes(list(map(_conversation_ends, episodes)), rewards, correct)
+
+    @classmethod
+    def score_turns(
+        cls,
+        episodes: Sequence[Sequence[Turn]],
+        rewards: Sequence[Sequence[float | None]],
+        *,
+        discount: float = 1.0,
+        correct: Sequence[bool | None] | None = None,
+    ) -> "Group":
+        """Returns a group of episodes in which each turn has its own reward and advantage.
+
+        An episode lists one role's turns in order. A turn's return is its reward plus `discount`
+        times the next turn's return, and is compared with the returns at the same place in the
+        other episodes. A `failure` makes every turn of its episode fail, with the negative rewards
+        from that turn on added to it. Otherwise a None leaves its episode out. `correct` says
+        which episodes are right, for the logs.
+        """
+        lengths, given = list(map(len, episodes)), list(map(len, rewards))
+        if lengths != given:
+            raise ValueError(f"each turn needs a reward: episodes of {lengths} turns have {given}")
+        if not 0 <= discount <= 1:
+            raise ValueError(f"discount must be from 0 to 1, not {discount}")
+        group = cls._of_episodes(episodes, list(map(episode_reward, rewards)), correct)
+        advantages, deviation = turn_advantages([own for own in rewards if len(own)], discount)
+        return dataclasses.replace(
+            group,
+            advantages=tuple(each for own in advantages for each in own),
+            turn_rewards=tuple(None if r is None else float(r) for own in rewards for r in own),
+            deviation=deviation,
+        )
+
+    def with_advantages(self, advantages: Sequence[float]) -> "Group":
+        """Returns the group with your own advantage for each of its `turns`.
+
+        They are trained as they are, whatever `--advantage` says. The rewards then serve only the
+        logs, except that a turn whose reward is None stays untrained.
+        """
+        values = [float(each) for each in advantages]
+        if len(values) != len(self.turns) or not all(map(math.isfinite, values)):
+            raise ValueError(f"{len(self.turns)} turns need as many finite advantages: {values}")
+        pairs = zip(values, self.rewards, strict=True)
+        own = tuple(0.0 if reward is None else value for value, reward in pairs)
+        return dataclasses.replace(self, advantages=own, baseline=(), deviation=None)
 
     def select(self, indices: Sequence[int]) -> "Group":
         """Returns a group of the turns at `indices`, repeats allowed.
@@ -112,6 +178,9 @@ class Group:
             masked=tuple(self.masked[i] for i in indices if self.masked),
             baseline=self.baseline,
             left_out=(*self.left_out, *((self.turns[i], self.rewards[i]) for i in others)),
+            episodes=tuple(self.episodes[i] for i in indices if self.episodes),
+            turn_rewards=tuple(self.turn_rewards[i] for i in indices if self.turn_rewards),
+            deviation=self.deviation,
         )
 
     @staticmethod
@@ -121,14 +190,14 @@ class Group:
         It equals `at_most`, and `score` lowers it where needed, so that on any scale a failure
         earns no more than a turn that finished. A `masked` one carries no loss.
         """
-        failure = _Failure(at_most)
+        failure = Failure(at_most)
         failure.masked = masked
         return failure
 
     @staticmethod
     def is_failure(reward: float | None) -> bool:
         """Returns whether a grade or a reward came from `failure`."""
-        return isinstance(reward, _Failure)
+        return isinstance(reward, Failure)
 
     @staticmethod
     def is_right(reward: float | None) -> bool:
@@ -160,20 +229,58 @@ class Group:
         """Whether no turn did better than another, so that the group trains nothing."""
         return not any(self.advantages)
 
+    @classmethod
+    def _of_episodes(
+        cls,
+        episodes: Sequence[Sequence[Turn]],
+        rewards: Sequence[float | None],
+        correct: Sequence[bool | None] | None,
+    ) -> "Group":
+        """Returns a group of all these turns, each with its episode's reward and advantage."""
+        for name, values in (("rewards", rewards), ("correct", correct)):
+            if values is not None and len(values) != len(episodes):
+                raise ValueError(
+                    f"{name} needs a value for each episode: {len(values)} for {len(episodes)}"
+                )
+        turns = tuple(turn for episode in episodes for turn in episode)
+        if not turns:
+            raise ValueError("a group needs an episode with at least one turn")
+        _require_one_role(turns)
+        played = [index for index, episode in enumerate(episodes) if episode]
+        own_rewards = [rewards[index] for index in played]
+        scored = cls.score(
+            [episodes[index][0] for index in played],
+            own_rewards,
+            correct=None if correct is None else [correct[index] for index in played],
+            grades=own_rewards,  # so that right episodes with different rewards still train
+        )
+        places = [place for place, index in enumerate(played) for _ in episodes[index]]
+        return dataclasses.replace(
+            scored.select(places),
+            turns=turns,
+            unparsed=tuple(map(_is_empty, turns)),
+            episodes=tuple(played[place] for place in places),
+        )
 
-def _as_numbers(rewards: Sequence[float | None]) -> tuple[float | None, ...]:
-    """Returns the rewards as plain numbers, with no failure above a turn that finished."""
-    if not all(math.isfinite(float(reward)) for reward in rewards if reward is not None):
-        raise ValueError(f"rewards must be finite numbers or None, not {list(rewards)}")
-    finished = {float(each) for each in rewards if not (each is None or Group.is_failure(each))}
-    ceiling = min(finished, default=math.inf)
-    if len(finished) == 1 and ceiling < 0:
-        ceiling *= 2  # a tie would leave nothing to learn
 
-    def number(reward: float) -> float:
-        return min(float(reward), ceiling) if Group.is_failure(reward) else float(reward)
+def _is_empty(turn: Turn) -> bool:
+    return not turn.truncated and not turn.text
 
-    return tuple(None if reward is None else number(reward) for reward in rewards)
+
+def _require_one_role(turns: Sequence[Turn]) -> None:
+    roles = {turn.role for turn in turns}
+    if len(roles) > 1:
+        raise ValueError(f"a group's turns must have one role, not {sorted(roles)}")
+
+
+def _conversation_ends(episode: Sequence[Turn]) -> list[Turn]:
+    """Returns an episode's turns, without those that will be trained as part of the next one.
+
+    A turn that two others continue stays, or each of them would train it.
+    """
+    turns = list(dict.fromkeys(episode))
+    continuations = collections.Counter(each for turn in turns for each in own_turns(turn)[-2:-1])
+    return [turn for turn in turns if continuations[turn] != 1]
 
 
 def _have_one_outcome(
@@ -192,12 +299,3 @@ def _have_one_outcome(
         known = [grades[index] for index in scored]
         return None not in known and len(set(known)) == 1
     return bool(correct) and all(correct[index] for index in scored)
-
-
-def _advantages(rewards: tuple[float | None, ...]) -> tuple[float, ...]:
-    """Returns the standardised rewards: 0 for a None, and for all if the rest are equal."""
-    scored = [reward for reward in rewards if reward is not None]
-    if len(set(scored)) < 2:  # by equality: a rounded deviation can be tiny without being 0
-        return (0.0,) * len(rewards)
-    mean, deviation = statistics.mean(scored), statistics.pstdev(scored)
-    return tuple(0.0 if reward is None else (reward - mean) / deviation for reward in rewards)

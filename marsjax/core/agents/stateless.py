@@ -29,7 +29,10 @@ def is_stateless(function: Callable[..., Any]) -> bool:
     """Returns whether a function is built in or is marked.
 
     Any other, even a top-level grader, may change an environment through a global or an argument.
+    So may a method of a built-in object that runs such code, which says so by `keeps_state`.
     """
+    if inspect.ismethod(function) and is_built_in(function):
+        return not getattr(function.__self__, "keeps_state", False)
     is_marked = any(getattr(layer, _MARK, None) is layer for layer in _layers(function))
     return is_marked or is_built_in(function)
 

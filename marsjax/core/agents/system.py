@@ -20,7 +20,7 @@ from marsjax.options import Options, Trait, option
 class System(Options, abc.ABC):
     """The base class of every system: a frozen dataclass whose fields become flags.
 
-    A subclass defines `rollout` and `answer`. Its `Role` fields are its roles.
+    A subclass defines `rollout`, and usually `answer`. Its `Role` fields are its roles.
     """
 
     flag_defaults: ClassVar[Mapping[str, str]] = {}
@@ -56,9 +56,12 @@ class System(Options, abc.ABC):
     async def rollout(self, ctx: Context, task: Task) -> None:
         """Rolls out one training task, and emits groups. It may see the reference."""
 
-    @abc.abstractmethod
     async def answer(self, ctx: Context, question: str) -> str:
-        """Answers one question, with no reference. An empty string is no answer."""
+        """Answers one question, with no reference. An empty string is no answer.
+
+        Training does not need it. `ask` does, and so does an evaluation without `evaluate`.
+        """
+        raise MarsjaxError(_no_answer(self))
 
     async def evaluate(self, ctx: Context, task: Task) -> dict[str, float | str | None]:
         """Returns one task's scores. A name is averaged over the tasks that give it a number.
@@ -105,6 +108,28 @@ class System(Options, abc.ABC):
         that it samples at once. By default each role samples one group, in a stage of its own.
         """
         return [[role] for role in self.declare_roles()]
+
+
+def require_answer(system: System) -> None:
+    """Raises `MarsjaxError` unless a system can answer a question."""
+    require(type(system).answer is not System.answer, _no_answer(system))
+
+
+def require_scores(system: System) -> None:
+    """Raises `MarsjaxError` unless a system can be evaluated."""
+    kind = type(system)
+    require(
+        kind.answer is not System.answer or kind.evaluate is not System.evaluate,
+        f"{kind.__name__} cannot be scored on --eval_data, since it defines neither answer nor "
+        "evaluate",
+    )
+
+
+def _no_answer(system: System) -> str:
+    return (
+        f"{type(system).__name__} cannot answer a question, since it defines no answer method; "
+        "marsjax serve still offers each of its roles as a model"
+    )
 
 
 async def answer_of_system(system: System, ctx: Context, question: str) -> str:

@@ -41,7 +41,7 @@ class Template:
     def __init__(self, tokenizer: Any, thinking: bool = True) -> None:
         """Probes the template. With `thinking` off, each lead ends as if thinking had finished."""
         self._tokenizer = tokenizer
-        self._thinking = thinking
+        self.thinking = thinking
         self._thinking_closer = ""
         self._source = _with_fixed_date(tokenizer.get_chat_template())
         # A model may have a second template, named tool_use, for chats with tools.
@@ -85,7 +85,7 @@ class Template:
                 tokenize=False,
                 add_generation_prompt=with_lead,
                 chat_template=self._tool_source if tools else self._source,
-                enable_thinking=self._thinking if thinking is None else thinking,
+                enable_thinking=self.thinking if thinking is None else thinking,
             )
         except _TEMPLATE_ERRORS as error:
             raise TemplateFailed(
@@ -143,6 +143,10 @@ class Template:
             tools = [tool if "function" in tool else {"function": tool} for tool in tools]
         has_repeats = any(a["role"] == b["role"] for a, b in itertools.pairwise(written))
         return _joined(written) if has_repeats and self._needs_alternation else written, tools
+
+    def mentions(self, text: str) -> bool:
+        """Returns whether the template's source has a text in it."""
+        return text in self._source
 
     def drops_calls(self, tools: Sequence[Any]) -> bool:
         """Returns whether the template leaves out a message's `tool_calls`."""

@@ -1,13 +1,10 @@
-"""Roles and their turns, and what a turn becomes: a record in the logs and a training sample."""
+"""Roles and their turns, and the record that the logs keep of a turn."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
 
-import numpy as np
-
-from marsjax.core.records import Finish, Reply, Request, Sample
-from marsjax.core.routes import RouteBlock, Routes
+from marsjax.core.records import Finish, Reply, Request
 from marsjax.options import Options, option
 
 
@@ -63,7 +60,13 @@ class TurnRecord(TypedDict):
     prompt: NotRequired[int]
     """The index of its prompt among the group's prompts."""
     earlier: NotRequired[list["TurnRecord"]]
-    """The turns whose conversation it continues, oldest first."""
+    """The turns whose conversation it continues, oldest first, back to any that `follows` names."""
+    follows: NotRequired[str]
+    """The id of its conversation's previous turn in the same group. Its prompt starts after it."""
+    episode: NotRequired[int]
+    """The index of its episode in the group. Its `reward` is then that of the whole episode."""
+    turn_reward: NotRequired[float | None]
+    """What it earned by itself."""
     versions: NotRequired[list[int]]
     """The policy versions that sampled its conversation's first and last tokens."""
 
@@ -103,7 +106,7 @@ class Turn:
 
     @property
     def truncated(self) -> bool:
-        """Whether the reply reached its role's `max_tokens` without ending."""
+        """Whether the reply was cut off: by its role's `max_tokens`, or short of its schema."""
         return self.reply.finish == "length"
 
     @property
@@ -141,56 +144,3 @@ Message = Mapping[str, Any] | Turn
 def own_turns(turn: Turn) -> list[Turn]:
     """Returns the turns of `turn`'s role in its conversation, which can be trained with it."""
     return [each for each in turn.conversation if each.role == turn.role]
-
-
-def to_sample(
-    turn: Turn,
-    reward: float,
-    advantage: float,
-    correct: bool = False,
-    trained: Sequence[Turn] | None = None,
-) -> Sample:
-    """Returns the whole conversation as a sample, with loss on `trained` or else on `own_turns`."""
-    turns = own_turns(turn) if trained is None else trained
-    replies = [each.reply for each in turns]
-    positions, temperatures = [], []
-    for each in turns:
-        start, length = each.prompt_tokens, len(each.reply.tokens)
-        positions.append(np.arange(start, start + length, dtype=np.int32))
-        temperatures.append(np.full(length, each.request.temperature, np.float32))
-    return Sample(
-        role=turn.role,
-        tokens=np.concatenate([turn.request.prompt, turn.reply.tokens]),
-        sampled=np.concatenate(positions),
-        logprobs=np.concatenate([reply.logprobs for reply in replies]),
-        versions=np.concatenate([reply.versions for reply in replies]),
-        temperatures=np.concatenate(temperatures),
-        reward=reward,
-        advantage=advantage,
-        routes=_joined_routes(replies),
-        correct=correct,
-    )
-
-
-def drop_routes(turn: Turn) -> None:
-    """Frees the routes of `own_turns(turn)`, which would stay as long as the task is open."""
-    for each in own_turns(turn):
-        each.reply.routes = Routes()
-
-
-def _joined_routes(replies: Sequence[Reply]) -> tuple[RouteBlock, ...]:
-    """Returns the replies' routes in order, with zeros for a reply that lacks any of its own.
-
-    Such a reply has been trained before, or spans a change of `--replay_routing`.
-    """
-    recorded = [reply.routes.blocks() for reply in replies]
-    widths = [blocks[0].width for blocks in recorded if blocks]
-    if not widths:
-        return ()
-    joined: list[RouteBlock] = []
-    for reply, blocks in zip(replies, recorded, strict=True):
-        if sum(block.tokens for block in blocks) == len(reply.tokens):
-            joined += blocks
-        else:
-            joined.append(RouteBlock.of(np.zeros((len(reply.tokens), widths[0]), np.uint8)))
-    return tuple(joined)

@@ -15,7 +15,15 @@ from marsjax.core.engine.worker import Worker
 from marsjax.devices.hosts import Hosts
 from marsjax.devices.scatter import scatter_rows
 
-_ON_ROWS = {"prefill", "copy_pages", "decode", "score", "add_gradient"}
+_ON_ROWS = {
+    "prefill",
+    "copy_pages",
+    "decode",
+    "start_masked_decode",
+    "draw_masked",
+    "score",
+    "add_gradient",
+}
 """The methods whose first argument is a batch, of which each host receives only its own rows."""
 _LOCAL = {"wait", "make_room", "close"}
 """The methods that start no work on the other hosts' devices, and so are not sent."""

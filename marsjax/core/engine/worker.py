@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Float
+from jaxtyping import Float, UInt8
 
 from marsjax.core.learner import programs as learner
 from marsjax.core.learner.packing import Batch
@@ -44,11 +44,12 @@ class Worker:
         self,
         sampler_setup: sampler.Setup,
         working_bytes: int = 0,
-        compile_sampler: Callable[[sampler.Setup], int] = lambda setup: 0,
+        compile_sampler: Callable[[sampler.Setup, bool], int] = lambda setup, with_masks: 0,
     ) -> None:
         """`working_bytes` is what the sampler's programs need on each device beside the cache.
 
-        `compile_sampler` compiles them for a cache of another size, and returns that figure anew.
+        `compile_sampler` compiles them for a cache of another size, or with those that decode under
+        masks, and returns that figure anew.
         """
         self.sampler_setup = sampler_setup
         self._working_bytes = working_bytes
@@ -56,6 +57,8 @@ class Worker:
         self._sampler_weights: dict[WeightSet, SplitWeights] = {}
         self._initial: SplitWeights = {}  # the trainable weights as they were at step 0
         self._cache: sampler.Cache | None = None
+        self._uses_masks = False
+        self._awaiting_masks: tuple[DecodeCommand, WeightSet, sampler.Predicted] | None = None
 
         self.gradient: Weights | None = None
         self.optimizer_steps = 0
@@ -90,6 +93,44 @@ class Worker:
         weights, command = self._sampler_weights[weight_set], meshes.put_batch(command, self.mesh)
         self._cache, decoded = sampler.decode(self.sampler_setup, weights, self._cache, command)
         return decoded
+
+    def start_masked_decode(self, command: DecodeCommand, weight_set: WeightSet) -> None:
+        """Starts to compute the logits of a chunk's first tokens, which `draw_masked` draws."""
+        self._predict(meshes.put_batch(command, self.mesh), weight_set)
+
+    def draw_masked(
+        self, masks: UInt8[np.ndarray, "replicas slots vocab/8"], goes_on: bool
+    ) -> sampler.Decoded:
+        """Starts to draw one token for each slot and, if the chunk `goes_on`, to predict the next.
+
+        It returns arrays that are still being computed.
+        """
+        assert self._awaiting_masks
+        (command, weight_set, predicted), self._awaiting_masks = self._awaiting_masks, None
+        masks = meshes.put_batch(masks, self.mesh)
+        command, drawn = sampler.draw_masked(self.sampler_setup, command, predicted, masks)
+        del predicted  # so that the next logits can have its memory
+        if goes_on:
+            self._predict(command, weight_set)
+        return drawn
+
+    def prepare_for_masks(self) -> bool:
+        """Compiles the programs that decode under masks, and returns whether the cache was lost.
+
+        Most runs never need them, so they are not compiled at the start.
+        """
+        was_prepared, self._uses_masks = self._uses_masks, True
+        if was_prepared or not self._working_bytes:  # a CPU compiles nothing ahead
+            return False
+        self.compile_sampler()
+        if not self._allocate_cache():
+            self._shrink_cache()
+        return True
+
+    def _predict(self, command: DecodeCommand, weight_set: WeightSet) -> None:
+        weights = self._sampler_weights[weight_set]
+        self._cache, predicted = sampler.predict(self.sampler_setup, weights, self._cache, command)
+        self._awaiting_masks = command, weight_set, predicted
 
     def wait(self) -> None:
         """Waits until the devices have finished every command on the cache."""
@@ -190,7 +231,7 @@ class Worker:
 
     def free_sampler(self) -> None:
         """Frees the sampler's weights and cache, to make room for an update."""
-        self._sampler_weights, self._cache = {}, None
+        self._sampler_weights, self._cache, self._awaiting_masks = {}, None, None
 
     def make_room(self) -> bool:
         """Shrinks the cache after a call has run out of memory, and returns whether it could.
@@ -205,7 +246,7 @@ class Worker:
     def compile_sampler(self) -> None:
         """Compiles the sampler's programs. The compiler needs the memory of the cache."""
         self._free_cache()
-        self._working_bytes = self._compile_sampler(self.sampler_setup)
+        self._working_bytes = self._compile_sampler(self.sampler_setup, self._uses_masks)
 
     def close(self) -> None:
         """Frees the devices' memory, which a traceback in a notebook would otherwise keep."""

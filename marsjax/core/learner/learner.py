@@ -17,7 +17,15 @@ from tqdm import tqdm
 
 from marsjax.core.learner.config import LearnerConfig
 from marsjax.core.learner.movement import mean_kl, probes
-from marsjax.core.learner.packing import Batch, Layout, Packed, layouts, pack, with_routes
+from marsjax.core.learner.packing import (
+    Batch,
+    Layout,
+    Packed,
+    layouts,
+    pack,
+    with_masks,
+    with_routes,
+)
 from marsjax.core.learner.programs import Losses, Setup
 from marsjax.core.objective import TokenStats
 from marsjax.core.records import Sample
@@ -188,6 +196,7 @@ class Learner:
 
         def lay_out(layout: Layout) -> Packed:
             packed = layout.lay_out()
+            packed = packed._replace(batch=with_masks(packed, self._setup.vocab_size))
             return packed._replace(batch=self._with_replayed_routes(packed))
 
         with concurrent.futures.ThreadPoolExecutor(1, "marsjax-pack") as packer:
@@ -237,7 +246,7 @@ def token_weights(
 
     The denominators are over all of `samples`, so the micro-batches' losses simply add up.
     """
-    lengths = [len(sample.sampled) for sample in samples]
+    lengths = [int(sample.chosen.sum()) for sample in samples]
     samples_by_role = collections.Counter(sample.role for sample in samples)
     untrained = flat_samples or {}
     totals = {role: count + untrained.get(role, 0) for role, count in samples_by_role.items()}
@@ -247,7 +256,7 @@ def token_weights(
     elif config.loss_mean == "sample":
         denominators = [len(samples) * length for length in lengths]
     elif config.loss_mean == "role":
-        denominators = [totals[sample.role] * len(sample.sampled) for sample in samples]
+        denominators = [totals[each.role] * n for each, n in zip(samples, lengths, strict=True)]
     else:
         all_samples = len(samples) + sum(untrained.values())
         denominators = [all_samples * config.loss_length] * len(samples)
@@ -280,13 +289,15 @@ class _TokenMetrics:
         start_logp = _start_logp(packed, stats)
         self._used_tokens += packed.used_tokens
         self._capacity += packed.batch.tokens.size
-        for sample, span in packed.target_spans:
-            fresh = sample.versions == self._version
-            self._add("logprob_gap", np.abs(start_logp[span] - sample.logprobs)[fresh])
+        for sample, (row, places) in packed.target_spans:
+            span = row, places.start + np.flatnonzero(sample.chosen)
+            versions = sample.versions[sample.chosen]
+            gaps = np.abs(start_logp[span] - sample.logprobs[sample.chosen])
+            self._add("logprob_gap", gaps[versions == self._version])
             self._add("clipped", stats.clipped[span])
             self._add("mastered", stats.mastered[span])
             self._add(f"entropy/{sample.role}", stats.entropy[span])
-            self._add(f"staleness/{sample.role}", self._version - sample.versions)
+            self._add(f"staleness/{sample.role}", self._version - versions)
             if stats.routing_disagreement is not None:
                 self._add("routing_disagreement", stats.routing_disagreement[span])
             if stats.importance_masked is not None:

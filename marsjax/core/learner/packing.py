@@ -25,8 +25,12 @@ from marsjax.core.learner.placing import (
     round_up,
     sort_key,
 )
+from marsjax.core.masks import FORCED, FREE, Mask, all_allowed, bits_of
 from marsjax.core.objective import Targets
 from marsjax.core.records import Sample
+from marsjax.kernels.logprobs_masks import TokenMasks
+
+_LEAST_MASKS, _MASKS_GROWTH = 128, 4  # each size of a row's table of masks compiles once
 
 
 class Batch(NamedTuple):
@@ -45,6 +49,8 @@ class Batch(NamedTuple):
     targets: Targets
     routes: UInt8[Any, "rows length layers*experts_per_token"] | None = None
     """The sampler's experts at each logit index, as in `routes.py`; 0 where the router chooses."""
+    masks: TokenMasks | None = None
+    """The tokens among which each target was drawn, if any of them followed a grammar."""
 
 
 class Packed(NamedTuple):
@@ -124,6 +130,35 @@ def with_routes(packed: Packed, width: int) -> Batch:
     return batch._replace(routes=routes)
 
 
+def with_masks(packed: Packed, vocab_size: int) -> Batch:
+    """Returns the batch with the masks under which its targets were drawn, if any has one."""
+    batch = packed.batch
+    rows, length = batch.labels.shape
+    numbers: list[dict[Mask, int]] = [{FREE: 0} for _ in range(rows)]
+    index = np.zeros((rows, length), np.int32)
+    for sample, span in packed.target_spans:
+        if sample.masks:
+            of_row = numbers[span[0]]
+            scored = (FREE if mask == FORCED else mask for mask in sample.masks)
+            index[span] = [of_row.setdefault(mask, len(of_row)) for mask in scored]
+    if not index.any():
+        return batch
+    size = _LEAST_MASKS
+    while size < max(map(len, numbers)):
+        size *= _MASKS_GROWTH
+    table = no_masks(rows, length, min(size, length + 1), vocab_size).table
+    for row, of_row in enumerate(numbers):
+        for mask, number in of_row.items():
+            if mask != FREE:
+                table[row, number] = bits_of(mask)[: table.shape[-1]]
+    return batch._replace(masks=TokenMasks(table, index))
+
+
+def no_masks(rows: int, length: int, size: int, vocab_size: int) -> TokenMasks:
+    """Returns tables of `size` masks each, which allow every target any token."""
+    return TokenMasks(all_allowed((rows, size), vocab_size), np.zeros((rows, length), np.int32))
+
+
 def empty_batch(rows: int, length: int) -> Batch:
     """Returns a micro-batch that is all padding: no loss, and each token sees only itself."""
 
@@ -185,7 +220,7 @@ def _lay_out(
             batch.logit_index[span] = path[sample.sampled - 1]
             batch.labels[span] = sample.tokens[sample.sampled]
             batch.temperature[span] = np.where(sample.temperatures == 0, 1, sample.temperatures)
-            batch.targets.weight[span] = weights[index]
+            batch.targets.weight[span] = weights[index] * sample.chosen
             batch.targets.advantage[span] = sample.advantage
             batch.targets.response[span] = response
             batch.targets.correct[span] = sample.correct

@@ -217,6 +217,7 @@ def _logprobs(setup: Setup, weights: Weights, batch: Batch) -> tuple[Array, Arra
         setup.vocab_size,
         setup.kernel,
         setup.model.soft_cap,
+        batch.masks,
     )
     if routing is None or replay is None:
         return logp, entropy, None

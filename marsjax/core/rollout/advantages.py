@@ -9,6 +9,7 @@ A group starts with GRPO's advantages, (reward - mean) / deviation. They are the
 
 import collections
 import dataclasses
+import math
 import statistics
 from collections.abc import Sequence
 
@@ -26,7 +27,7 @@ def with_estimator(group: Group, estimator: str) -> Group:
     """
     size, scale = len(group.baseline), 1.0
     if estimator != "grpo" and size >= 2:
-        scale = statistics.pstdev(group.baseline)
+        scale = statistics.pstdev(group.baseline) if group.deviation is None else group.deviation
         if estimator == "rloo":
             scale *= size / (size - 1)
     return dataclasses.replace(
@@ -37,15 +38,18 @@ def with_estimator(group: Group, estimator: str) -> Group:
 
 
 def batch_normalised(groups: Sequence[ScoredGroup]) -> list[ScoredGroup]:
-    """Returns the groups with each role's advantages divided by the deviation of its rewards."""
-    rewards: dict[str, list[float]] = collections.defaultdict(list)
+    """Returns the groups with each role's advantages divided by the deviation of its rewards.
+
+    A group with no baseline keeps its advantages, and does not count in the deviation.
+    """
+    by_role: dict[str, list[ScoredGroup]] = collections.defaultdict(list)
     for group in groups:
-        scored = [reply["reward"] for reply in group.replies if reply["reward"] is not None]
-        rewards[group.role] += group.baseline or scored
-    deviations = {role: statistics.pstdev(values) for role, values in rewards.items() if values}
+        if group.baseline:
+            by_role[group.role].append(group)
+    deviations = {role: _pooled_deviation(own) for role, own in by_role.items()}
     normalised = []
     for group in groups:
-        if deviation := deviations.get(group.role):
+        if group.baseline and (deviation := deviations.get(group.role)):
             scale = 1 / deviation
             replies = tuple(
                 reply | {"advantage": scale * reply["advantage"]} for reply in group.replies
@@ -74,6 +78,19 @@ def weighted_samples(groups: Sequence[ScoredGroup]) -> list[tuple[Sample, ...]]:
         if samples:
             trained.append(samples)
     return trained
+
+
+def _pooled_deviation(groups: Sequence[ScoredGroup]) -> float:
+    """Returns the deviation of some groups' rewards, from that within and that between them.
+
+    Within a group it is that of what was compared, since turns may differ where totals do not.
+    """
+    mean = statistics.mean(reward for group in groups for reward in group.baseline)
+    variances = []
+    for group in groups:
+        within = statistics.pstdev(group.baseline) if group.deviation is None else group.deviation
+        variances.append(within**2 + (statistics.mean(group.baseline) - mean) ** 2)
+    return math.sqrt(statistics.fmean(variances, [len(group.baseline) for group in groups]))
 
 
 def _scaled(samples: Sequence[Sample], scale: float) -> tuple[Sample, ...]:

@@ -155,6 +155,8 @@ def _fingerprint(work: Work) -> str:
     if isinstance(work, Request):
         settings = work.max_tokens, work.temperature, work.top_p, work.top_k, work.stop
         name, content = f"generate({work.role})", [work.prompt.tolist(), work.n, settings]
+        if work.grammar:
+            content.append(work.grammar.text)
     else:
         assert isinstance(work, Call)
         name, content = f"call({work.name})", [work.args, list(work.kwargs.items())]

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 
 from marsjax.core.agents.groups import Group
 from marsjax.core.agents.runtime import Call, CallResult
-from marsjax.core.agents.turns import drop_routes
+from marsjax.core.agents.samples import drop_routes
 from marsjax.core.rollout.calls import CallPool
 from marsjax.core.rollout.episode import Episode
 from marsjax.core.rollout.snapshot import JournalEntry, Result, TaskSnapshot

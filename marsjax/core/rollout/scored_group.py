@@ -3,16 +3,14 @@
 import collections
 import dataclasses
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from marsjax.core.agents.chat import Chat
 from marsjax.core.agents.groups import Group
-from marsjax.core.agents.turns import TurnRecord, own_turns, to_sample
+from marsjax.core.agents.samples import to_sample, with_loss_on
+from marsjax.core.agents.turns import Turn, TurnRecord, own_turns
 from marsjax.core.records import Ints, Sample
-from marsjax.core.routes import RouteBlock
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +31,8 @@ class ScoredGroup:
     """The task's references, if they are known."""
     left_out: tuple[TurnRecord, ...] = ()
     """The turns that the system scored and did not select, with their rewards."""
+    deviation: float | None = None
+    """The deviation of what was compared, where that is not `baseline` but the turns' returns."""
 
     @classmethod
     def of(
@@ -46,19 +46,27 @@ class ScoredGroup:
         """Returns an emitted group as plain data. `trained` says whether its role trains."""
         prompts: list[Ints] = []
         replies, samples, right = [], [], group.right
+        members = set(group.turns)
         for index, turn in enumerate(group.turns):
             reward, advantage = group.rewards[index], group.advantages[index]
             conversation = turn.conversation
-            if turn.request.prompt not in prompts:
-                prompts.append(turn.request.prompt)
+            follows, earlier, prompt = _since_last_member(turn, members)
+            if prompt not in prompts:
+                prompts.append(prompt)
             record = turn.record() | {
-                "prompt": prompts.index(turn.request.prompt),
-                "earlier": [earlier.record() for earlier in conversation[:-1]],
+                "prompt": prompts.index(prompt),
+                "earlier": [each.record() for each in earlier],
                 "unparsed": bool(group.unparsed[index]),
                 "reward": reward,
                 "advantage": advantage,
                 "versions": [conversation[0].reply.versions[0], turn.reply.versions[-1]],
             }
+            if follows:
+                record["follows"] = follows.id
+            if group.episodes:
+                record["episode"] = group.episodes[index]
+            if group.turn_rewards:
+                record["turn_reward"] = group.turn_rewards[index]
             if group.correct and group.correct[index] is not None:
                 record["correct"] = right[index]
             turns = group.trained_turns[index] if group.trained_turns else own_turns(turn)
@@ -67,7 +75,9 @@ class ScoredGroup:
                 record["masked"] = True
             replies.append(record)
             if trained and not (group.flat or is_masked) and reward is not None:
-                samples.append(to_sample(turn, reward, advantage, right[index], turns))
+                sample = to_sample(turn, reward, advantage, right[index], turns)
+                if sample.chosen.any():  # a grammar may have forced every token
+                    samples.append(sample)
         return cls(
             task_id=group.task_id,
             role=group.role,
@@ -77,6 +87,7 @@ class ScoredGroup:
             samples=tuple(samples),
             label=group.label,
             baseline=group.baseline,
+            deviation=group.deviation if group.baseline else None,
             answers=answers,
             left_out=tuple(turn.record() | {"reward": reward} for turn, reward in group.left_out),
         )
@@ -93,6 +104,7 @@ class ScoredGroup:
             samples=tuple(samples),
             label=row.get("label"),
             baseline=tuple(row.get("baseline", ())),
+            deviation=row.get("deviation"),
             answers=tuple(row["answers"]) if "answers" in row else None,
             left_out=tuple(row.get("left_out", ())),
         )
@@ -108,6 +120,7 @@ class ScoredGroup:
             "replies": list(self.replies),
             "label": self.label,
             "baseline": list(self.baseline) or None,
+            "deviation": self.deviation,
             "left_out": list(self.left_out) or None,
         }
         return {name: value for name, value in row.items() if value is not None}
@@ -132,40 +145,44 @@ class ScoredGroup:
             stale_tokens += stale
             if stale == 0:
                 samples.append(sample)
-            elif stale < len(sample.sampled):
-                samples.append(_trained_from(sample, oldest_allowed))
+            elif sample.chosen[sample.versions >= oldest_allowed].any():
+                samples.append(with_loss_on(sample, sample.versions >= oldest_allowed))
         return dataclasses.replace(self, samples=tuple(samples)), stale_tokens
 
 
+def _since_last_member(
+    turn: Turn, members: Collection[Turn]
+) -> tuple[Turn | None, list[Turn], Ints]:
+    """Returns the last member that a turn continues, and the turns and the prompt since then.
+
+    If each turn logged its whole chat, a group's log would grow with the square of its turns.
+    """
+    earlier = turn.conversation[:-1]
+    for index, member in reversed(list(enumerate(earlier))):
+        if member in members:
+            start = member.prompt_tokens + len(member.reply.tokens)
+            return member, earlier[index + 1 :], turn.request.prompt[start:]
+    return None, earlier, turn.request.prompt
+
+
 def role_metrics(groups: Iterable[ScoredGroup]) -> dict[str, float]:
-    """Returns each role's mean reward, length and so on, over trained and untrained groups."""
+    """Returns each role's mean reward, length and so on, over trained and untrained groups.
+
+    An episode's outcome counts once, however many turns it has.
+    """
     values: dict[str, list[float]] = collections.defaultdict(list)
     for group in groups:
         role = group.role
         values[f"flat/{role}"].append(group.flat)
-        for reply in group.replies:
+        outcomes = {each.get("episode", index): each for index, each in enumerate(group.replies)}
+        for reply in outcomes.values():
             if reply["reward"] is not None:
                 values[f"reward/{role}"].append(reply["reward"])
             if "correct" in reply:
                 values[f"correct/{role}"].append(reply["correct"])
             values[f"unscored/{role}"].append(reply["reward"] is None)
+        for reply in group.replies:
             values[f"length/{role}"].append(reply["tokens"])
             values[f"truncated/{role}"].append(reply["truncated"])
             values[f"unparsed/{role}"].append(reply["unparsed"])
     return {name: statistics.fmean(values[name]) for name in sorted(values)}
-
-
-def _trained_from(sample: Sample, version: int) -> Sample:
-    """Returns a sample with loss only on the tokens of this policy version or a later one."""
-    keep = sample.versions >= version
-    routes = sample.routes
-    if routes:
-        routes = (RouteBlock.of(np.concatenate([block.rows() for block in routes])[keep]),)
-    return dataclasses.replace(
-        sample,
-        sampled=sample.sampled[keep],
-        logprobs=sample.logprobs[keep],
-        versions=sample.versions[keep],
-        temperatures=sample.temperatures[keep],
-        routes=routes,
-    )

@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from marsjax.core.matcher import Matcher
 from marsjax.core.model.config import Kind
 from marsjax.core.records import Ints, Reply, Request, RequestKey, ints
 from marsjax.core.sampler.config import WeightSet
@@ -31,6 +32,7 @@ class Sequence:
     prompt_states: list[int] = dataclasses.field(default_factory=list)
     """Any kept state of its prompt, which it holds for a next turn or a preemption."""
     stop_finder: StopFinder | None = None
+    _matcher: Matcher | None = None
     _page_hashes: list[bytes] = dataclasses.field(default_factory=list)  # of whole pages only
 
     @functools.cached_property
@@ -58,6 +60,21 @@ class Sequence:
     def remaining_tokens(self) -> int:
         """How many more tokens the reply may sample."""
         return self.request.max_tokens - len(self.reply.tokens)
+
+    def caught_up_matcher(self) -> Matcher:
+        """Returns the matcher of its request's grammar, once that has taken the reply so far."""
+        assert self.request.grammar
+        # It is ahead of the reply if a chunk was lost.
+        if self._matcher is None or self._matcher.length > len(self.reply.tokens):
+            self._matcher = Matcher(self.request.grammar)
+        for token in self.reply.tokens[self._matcher.length :]:
+            self._matcher.take(token)
+        return self._matcher
+
+    @property
+    def grammar_failure(self) -> str:
+        """Why its grammar could not go on, and has ended it unfinished, or "" if that is not so."""
+        return self._matcher.failure if self._matcher else ""
 
     def cached_hashes(self, page_size: int) -> list[bytes]:
         """Returns the `prefix_hashes` of the tokens that the cache holds: all but the last."""

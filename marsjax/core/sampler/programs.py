@@ -1,4 +1,4 @@
-"""The sampler's jitted programs: prefill, page copies and multi-step decode."""
+"""The sampler's jitted programs: prefill, page copies, and decoding by chunk or by step."""
 
 import dataclasses
 import functools
@@ -88,6 +88,13 @@ class Decoded(NamedTuple):
     logprobs: Float[Any, "replicas slots decode_steps"]
     routes: UInt8[Any, "replicas slots decode_steps layers*experts_per_token"] | None
     """The experts that predicted each token, as in `routes.py`, if they are recorded."""
+
+
+class Predicted(NamedTuple):
+    """What the model predicts for each slot's next token, before one is drawn."""
+
+    logits: Float[Any, "replicas slots vocab"]
+    routes: UInt8[Any, "replicas slots layers*experts_per_token"] | None
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -191,11 +198,6 @@ def decode(
     It stops early once every reply has ended.
     """
     decoder = Decoder.bind(setup.model, weights)
-    replicas, slots = command.tokens.shape
-    end_tokens = jnp.array(sorted(setup.end_tokens))
-
-    # A replica's devices share its slots out to draw their tokens, where they divide evenly.
-    drawn_by = BY_REPLICA if slots % setup.mesh.shape["tensor"] else P(meshes.BATCH, "tensor")
 
     def unfinished(state: Any) -> Array:
         step, live = state[:2]
@@ -203,71 +205,157 @@ def decode(
 
     def one_token(state: Any) -> Any:
         step, live, tokens, cache, out = state
-        positions = jnp.where(live, command.positions + step, 0)
-        page_index = positions[..., None] // setup.shapes.page_size
-
-        def pages_in(table: Any) -> tuple[Any, Any]:
-            if table is None:
-                return None, None
-            table = jnp.where(live[..., None], table, 0)
-            return jnp.take_along_axis(table, page_index, -1)[..., 0], table
-
-        write_pages, page_table = pages_in(command.page_table)
-        window_write_pages, window_table = pages_in(command.window_table)
-        feed = PrefillCommand(
-            tokens=tokens,
-            positions=positions,
-            adapters=command.adapters,
-            write_pages=write_pages,
-            kv_lengths=positions + 1,
-            query_starts=jnp.tile(jnp.arange(slots + 1), (replicas, 1)),
-            page_table=page_table,
-            window_write_pages=window_write_pages,
-            window_table=window_table,
-        )
-        # An ended reply's state goes on changing, and is never used again.
-        recurrent = mixing.recurrent_decode(setup.mesh)
-        hidden, cache, routing = _forward(setup, decoder, cache, feed, recurrent)
-        logits = matmul_transposed(hidden, decoder.unembedding(setup.dtype), jnp.float32)
-        # Unless the logits are first split by vocabulary, the compiler gathers the output matrix.
-        for spec in (BY_TENSOR, drawn_by):
-            logits = jax.lax.with_sharding_constraint(logits, NamedSharding(setup.mesh, spec))
-        if cap := setup.model.soft_cap:
-            logits = cap * jnp.tanh(logits / cap)
-        tokens, logprobs = draw(
-            logits[..., : setup.vocab_size],
-            jax.vmap(jax.vmap(_uniforms))(command.keys, positions),
-            command.temperature,
-            command.top_p,
-            command.top_k,
-        )
-        # Unless the tokens are gathered again, the compiler gathers the embedding to look them up.
-        tokens, logprobs = jax.lax.with_sharding_constraint(
-            (tokens, logprobs), NamedSharding(setup.mesh, BY_REPLICA)
-        )
-        routes = None
-        if routing is not None and setup.records_routes:
-            gaps = jnp.diff(jnp.sort(routing.routes, axis=2), axis=2, prepend=jnp.uint16(0))
-            routes = gaps.astype(jnp.uint8).reshape(replicas, -1, slots).swapaxes(1, 2)
-        new = Decoded(jnp.where(live, tokens, -1), logprobs, routes)
+        now = command._replace(tokens=tokens, positions=command.positions + step)
+        cache, predicted = _predict(setup, decoder, cache, now, live)
+        tokens, logprobs = _draw(setup, now, predicted.logits[..., : setup.vocab_size])
+        new = Decoded(jnp.where(live, tokens, -1), logprobs, predicted.routes)
         out = jax.tree.map(lambda whole, column: whole.at[:, :, step].set(column), out, new)
-        live &= (step + 1 < command.remaining_tokens) & ~jnp.isin(tokens, end_tokens)
+        live &= (step + 1 < command.remaining_tokens) & ~_is_end(setup, tokens)
         return step + 1, live, tokens, cache, out
 
-    shape = replicas, slots, setup.shapes.decode_steps
+    shape = *command.tokens.shape, setup.shapes.decode_steps
     width = setup.model.layers * setup.model.experts_per_token
     routes = jnp.zeros((*shape, width), jnp.uint8) if setup.records_routes else None
     out = Decoded(jnp.full(shape, -1, jnp.int32), jnp.zeros(shape, jnp.float32), routes)
-    states: Any = command.states
-    pools = {layer: cache[layer] for layer in setup.model.layers_of("recurrent")}
-    of_slots = {at: mixing.states_of_slots(setup.mesh, pool, states) for at, pool in pools.items()}
-    start = 0, command.remaining_tokens > 0, command.tokens, _with_pools(cache, of_slots), out
+    by_slot = _with_slots_states(setup, cache, command)
+    start = 0, command.remaining_tokens > 0, command.tokens, by_slot, out
     with jax.named_scope("decode_steps"):
-        *_, cache, out = jax.lax.while_loop(unfinished, one_token, start)
-    for layer, pool in pools.items():
-        pools[layer] = mixing.with_states_of_slots(setup.mesh, pool, states, cache[layer])
-    cache = _sharded_like(_with_pools(cache, pools), abstract_cache(setup))
+        *_, by_slot, out = jax.lax.while_loop(unfinished, one_token, start)
+    cache = _with_states_put_back(setup, cache, by_slot, command)
     return cache, jax.lax.with_sharding_constraint(out, meshes.replicated(setup.mesh))
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def predict(
+    setup: Setup, weights: SplitWeights, cache: Cache, command: DecodeCommand
+) -> tuple[Cache, Predicted]:
+    """Returns the new cache and the next token's logits: the first half of a step of `decode`."""
+    decoder, live = Decoder.bind(setup.model, weights), command.remaining_tokens > 0
+    by_slot = _with_slots_states(setup, cache, command)
+    by_slot, predicted = _predict(setup, decoder, by_slot, command, live)
+    like = abstract_predicted(setup, command.tokens.shape[1])
+    return _with_states_put_back(setup, cache, by_slot, command), _sharded_like(predicted, like)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def draw_masked(
+    setup: Setup,
+    command: DecodeCommand,
+    predicted: Predicted,
+    masks: UInt8[Array, "replicas slots vocab/8"],
+) -> tuple[DecodeCommand, Decoded]:
+    """Returns the next step's command, and a token for each slot out of those in its mask.
+
+    A token's log-prob is that among the allowed ones.
+    """
+    allowed = jnp.unpackbits(masks, axis=-1, count=setup.vocab_size, bitorder="little")
+    logits = jnp.where(allowed, predicted.logits[..., : setup.vocab_size], -jnp.inf)
+    tokens, logprobs = _draw(setup, command, logits)
+    live = command.remaining_tokens > 0
+    drawn = Decoded(jnp.where(live, tokens, -1), logprobs, predicted.routes)
+    drawn = jax.tree.map(lambda column: column[:, :, None], drawn)
+    command = command._replace(
+        tokens=tokens,
+        positions=command.positions + 1,
+        remaining_tokens=jnp.where(live & ~_is_end(setup, tokens), command.remaining_tokens - 1, 0),
+    )
+    return (
+        jax.lax.with_sharding_constraint(command, meshes.batch_sharding(setup.mesh)),
+        jax.lax.with_sharding_constraint(drawn, meshes.replicated(setup.mesh)),
+    )
+
+
+def abstract_predicted(setup: Setup, slots: int) -> Predicted:
+    """Returns the shapes and shardings of what `predict` gives for a bucket of slots."""
+    model, shape = setup.model, (setup.shapes.replicas, slots)
+    by_drawer = NamedSharding(setup.mesh, _drawn_by(setup, slots))
+    logits = jax.ShapeDtypeStruct((*shape, model.vocab_size), jnp.float32, sharding=by_drawer)
+    routes = jax.ShapeDtypeStruct(
+        (*shape, model.layers * model.experts_per_token),
+        jnp.uint8,
+        sharding=meshes.batch_sharding(setup.mesh),
+    )
+    return Predicted(logits, routes if setup.records_routes else None)
+
+
+def _predict(
+    setup: Setup, decoder: Decoder, cache: Cache, command: DecodeCommand, live: Array
+) -> tuple[Cache, Predicted]:
+    """Runs the model on each live slot's last token. The cache holds its states by slot."""
+    replicas, slots = command.tokens.shape
+    positions = jnp.where(live, command.positions, 0)
+    page_index = positions[..., None] // setup.shapes.page_size
+
+    def pages_in(table: Any) -> tuple[Any, Any]:
+        if table is None:
+            return None, None
+        table = jnp.where(live[..., None], table, 0)
+        return jnp.take_along_axis(table, page_index, -1)[..., 0], table
+
+    write_pages, page_table = pages_in(command.page_table)
+    window_write_pages, window_table = pages_in(command.window_table)
+    feed = PrefillCommand(
+        tokens=command.tokens,
+        positions=positions,
+        adapters=command.adapters,
+        write_pages=write_pages,
+        kv_lengths=positions + 1,
+        query_starts=jnp.tile(jnp.arange(slots + 1), (replicas, 1)),
+        page_table=page_table,
+        window_write_pages=window_write_pages,
+        window_table=window_table,
+    )
+    # An ended reply's state goes on changing, and is never used again.
+    recurrent = mixing.recurrent_decode(setup.mesh)
+    hidden, cache, routing = _forward(setup, decoder, cache, feed, recurrent)
+    logits = matmul_transposed(hidden, decoder.unembedding(setup.dtype), jnp.float32)
+    # Unless the logits are first split by vocabulary, the compiler gathers the output matrix.
+    for spec in (BY_TENSOR, _drawn_by(setup, slots)):
+        logits = jax.lax.with_sharding_constraint(logits, NamedSharding(setup.mesh, spec))
+    if cap := setup.model.soft_cap:
+        logits = cap * jnp.tanh(logits / cap)
+    routes = None
+    if routing is not None and setup.records_routes:
+        gaps = jnp.diff(jnp.sort(routing.routes, axis=2), axis=2, prepend=jnp.uint16(0))
+        routes = gaps.astype(jnp.uint8).reshape(replicas, -1, slots).swapaxes(1, 2)
+    return cache, Predicted(logits, routes)
+
+
+def _draw(setup: Setup, command: DecodeCommand, logits: Array) -> tuple[Array, Array]:
+    """Returns each slot's next token, and its log-prob."""
+    uniforms = jax.vmap(jax.vmap(_uniforms))(command.keys, command.positions)
+    drawn = draw(logits, uniforms, command.temperature, command.top_p, command.top_k)
+    # Unless the tokens are gathered again, the compiler gathers the embedding to look them up.
+    return jax.lax.with_sharding_constraint(drawn, NamedSharding(setup.mesh, BY_REPLICA))
+
+
+def _drawn_by(setup: Setup, slots: int) -> P:
+    """Returns the logits' layout: a replica's devices share its slots, if they divide evenly."""
+    return BY_REPLICA if slots % setup.mesh.shape["tensor"] else P(meshes.BATCH, "tensor")
+
+
+def _is_end(setup: Setup, tokens: Array) -> Array:
+    return jnp.isin(tokens, jnp.array(sorted(setup.end_tokens)))
+
+
+def _with_slots_states(setup: Setup, cache: Cache, command: DecodeCommand) -> Cache:
+    """Returns the cache with each recurrent layer's pool replaced by the slots' own states."""
+    states: Any = command.states
+    layers = setup.model.layers_of("recurrent")
+    of_slots = {at: mixing.states_of_slots(setup.mesh, cache[at], states) for at in layers}
+    return _with_pools(cache, of_slots)
+
+
+def _with_states_put_back(
+    setup: Setup, before: Cache, by_slot: Cache, command: DecodeCommand
+) -> Cache:
+    """Undoes `_with_slots_states`, given the cache from `before` it."""
+    states: Any = command.states
+    pools = {
+        layer: mixing.with_states_of_slots(setup.mesh, before[layer], states, by_slot[layer])
+        for layer in setup.model.layers_of("recurrent")
+    }
+    return _sharded_like(_with_pools(by_slot, pools), abstract_cache(setup))
 
 
 def _uniforms(key: Array, position: Array) -> Array:

@@ -16,23 +16,24 @@ import numpy as np
 from marsjax.core.records import Ints, Reply, Request, RequestKey, ints
 from marsjax.core.sampler import commands
 from marsjax.core.sampler.config import WeightSet
+from marsjax.core.sampler.masked import MaskedDecode, MaskingWorker
 from marsjax.core.sampler.plans import Plan, Sequence
-from marsjax.core.sampler.programs import Decoded, Setup
+from marsjax.core.sampler.programs import Decoded
 from marsjax.core.sampler.scheduler import Scheduler
 from marsjax.core.sampler.stops import StopFinder
 from marsjax.errors import is_out_of_memory
+from marsjax.files import console
 
 _FETCHER = concurrent.futures.ThreadPoolExecutor(1, "marsjax-fetch")
 
 
-class SamplingWorker(Protocol):
+class SamplingWorker(MaskingWorker, Protocol):
     """The part of `engine/worker.py` that a sampler uses."""
-
-    sampler_setup: Setup
 
     def prefill(self, command: commands.PrefillCommand, weight_set: WeightSet) -> None: ...
     def copy_pages(self, command: commands.CopyCommand) -> None: ...
     def decode(self, command: commands.DecodeCommand, weight_set: WeightSet) -> Decoded: ...
+    def prepare_for_masks(self) -> bool: ...
     def wait(self) -> None: ...
     def make_room(self) -> bool: ...
 
@@ -44,6 +45,8 @@ class Chunk(NamedTuple):
     started: float
     result: concurrent.futures.Future[tuple[Decoded, float]]
     """The tokens on the host, and the time at which the devices finished."""
+    masked: MaskedDecode | None = None
+    """What takes its steps, if any of its replies follows a grammar."""
 
 
 class Sampler:
@@ -64,6 +67,8 @@ class Sampler:
         self._end_tokens = setup.end_tokens
         self._scheduler = Scheduler(setup.shapes, setup.attention.shares_reads)
         self._groups: dict[RequestKey, list[Sequence]] = {}
+        self._needs_masks = self._is_ready_for_masks = False
+        self._roles_warned_of: set[str] = set()
         self._last_chunk: Any = None
         self._unrecorded: list[tuple[Reply, int, int]] = []  # each with its replica and slot
 
@@ -84,6 +89,7 @@ class Sampler:
             if sequence.reply.finish is None:
                 self._scheduler.add(sequence)
         self._groups[request.key] = group
+        self._needs_masks |= request.grammar is not None
 
     def cancel(self, key: RequestKey) -> None:
         """Drops a request and releases its pages. An unknown key is ignored."""
@@ -136,6 +142,10 @@ class Sampler:
                     raise
 
     def _dispatch(self, start_new: bool) -> Chunk | None:
+        if self._needs_masks and not self._is_ready_for_masks:
+            if self._worker.prepare_for_masks():
+                self._scheduler.forget_cache()
+            self._is_ready_for_masks = True
         scheduler, shapes = self._scheduler, self._worker.sampler_setup.shapes
         if scheduler.shapes != shapes:  # the cache has shrunk
             scheduler.forget_cache(shapes)
@@ -151,19 +161,30 @@ class Sampler:
             self._worker.wait()  # otherwise the prefill's time would count as decoding
             self.counts["seconds/prefill"] += time.monotonic() - prefill_started
         started = time.monotonic()
-        decoded = self._worker.decode(command, scheduler.weight_set)
-        chunk = Chunk(plans, started, _FETCHER.submit(_fetch, decoded))
+        if self._needs_masks and any(s.request.grammar for plan in plans for s in plan.decodes):
+            masked = MaskedDecode(self._worker, plans, command, scheduler.weight_set)
+            chunk = Chunk(plans, started, masked.result, masked)
+        else:
+            decoded = self._worker.decode(command, scheduler.weight_set)
+            chunk = Chunk(plans, started, _FETCHER.submit(_fetch, decoded))
         self._record_last_chunk()
         return chunk
 
     def is_ready(self, chunk: Chunk) -> bool:
-        """Returns whether the devices have finished a chunk, and now wait for the host."""
+        """Returns whether the devices have finished a chunk, and now wait for the host.
+
+        A chunk with masks needs the host at every step, so asking also takes its next one.
+        """
+        if chunk.masked and not chunk.result.done():
+            chunk.masked.step()
         return chunk.result.done()
 
     def collect(self, chunk: Chunk | None) -> dict[RequestKey, list[Reply]]:
         """Waits for a chunk, and returns the replies of the requests that ended in it."""
         if chunk is None:
             return {}
+        while chunk.masked and not chunk.result.done():
+            chunk.masked.step()
         if (error := chunk.result.exception()) and self._recovers_from(error):
             return {}  # the chunk's replies are prefilled again, and draw the same tokens
         decoded, finished = chunk.result.result()
@@ -183,7 +204,10 @@ class Sampler:
                 sequence, start = plan.decodes[slot], (replica * slots + slot) * width
                 if sequence.request.key not in self._groups:
                     continue
-                decoded_tokens += self._add_tokens(sequence, tokens[start : start + length])
+                taken = self._add_tokens(sequence, tokens[start : start + length])
+                decoded_tokens += taken
+                if chunk.masked and sequence.request.grammar:
+                    sequence.reply.masks += chunk.masked.masks[sequence][:taken]
                 if sequence.reply.finish:
                     self._record(sequence.reply, replica, slot)
                     ended.add(sequence)
@@ -233,6 +257,9 @@ class Sampler:
         reply = sequence.reply
         if tokens[-1] in self._end_tokens:
             reply.finish = "end"
+            if failure := sequence.grammar_failure:
+                reply.finish = "length"
+                self._warn_of_grammar(sequence.request.role, failure)
         elif len(tokens) == sequence.remaining_tokens:
             reply.finish = "length"
         if sequence.stop_finder:
@@ -241,6 +268,12 @@ class Sampler:
                 reply.finish, tokens = "stop", tokens[:stopped_at]
         reply.tokens += tokens
         return len(tokens)
+
+    def _warn_of_grammar(self, role: str, failure: str) -> None:
+        """Warns once for each role, since such a reply would seem to have run out of tokens."""
+        if role not in self._roles_warned_of:
+            self._roles_warned_of.add(role)
+            console.warn(f"a reply of {role} is cut off, since its schema fails: {failure!r:.200}")
 
     def _record_last_chunk(self) -> None:
         """Gives unfinished replies the log-probs, versions and routes of the last chunk."""

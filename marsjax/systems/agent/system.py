@@ -7,19 +7,19 @@ import inspect
 import math
 import numbers
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
-
-import numpy as np
 
 from marsjax.core.agents.context import Context
 from marsjax.core.agents.groups import Group
 from marsjax.core.agents.system import System
-from marsjax.core.agents.turns import Role, Turn
+from marsjax.core.agents.turns import Role
 from marsjax.core.records import Task
-from marsjax.errors import MarsjaxError, Outage, first_line, require
+from marsjax.errors import MarsjaxError, Outage, require
 from marsjax.options import OptionError, option
 from marsjax.server.sessions import Hung, agent_host
+from marsjax.server.workers.pool import AgentPool
 from marsjax.systems.agent.rollout import AgentRollout
 
 _RUNS_WITHOUT_A_CALL = 64
@@ -29,6 +29,9 @@ _CATCH_THE_ERROR = (
     "return partial credit"
 )
 _REWARDED = "is_rewarded"  # a score that only `summarize` reads
+
+# By the system's id. They are not kept on the system, which may be copied or sent with its agent.
+_pools: dict[int, AgentPool] = {}
 
 
 def _no_grader(text: str, task: Task) -> float:
@@ -83,14 +86,15 @@ class Agent(System):
             raise OptionError("roles", "names a role twice")
 
     def prepare(self) -> None:
-        """Checks the function, and starts the server."""
+        """Checks the function, and starts the server and the process that workers come from."""
         require(self.agent, "--system=agent needs --agent=file.py:function")
         assert self.agent
         try:
             inspect.signature(self.agent).bind(None, None)
         except TypeError as error:
             raise MarsjaxError(f"--agent must take (task, urls): {error}") from error
-        agent_host()
+        _close_pool(id(self))  # a notebook may have changed a variable since the last run
+        self._pool()
 
     async def rollout(self, ctx: Context, task: Task) -> None:
         """Runs the agent `group_size` times, and emits a group for each role that it called."""
@@ -100,7 +104,7 @@ class Agent(System):
             callers = [(each, rewards) for each, rewards in scored if each.last_turns(role)]
             if callers:
                 turns = [each.last_turns(role) for each, _ in callers]
-                group = _group(turns, [rewards.get(role) for _, rewards in callers])
+                group = Group.score_episodes(turns, [rewards.get(role) for _, rewards in callers])
                 ctx.emit(group)
                 for reward in group.baseline:
                     ctx.average(f"rollout_reward/{role}", reward)
@@ -113,8 +117,7 @@ class Agent(System):
         if rollout.error is not None and ctx.last_truncated:
             return ""  # the cut is the likely cause, and the caller reports it
         if (error := rollout.error) is not None:
-            problem = f"{type(error).__name__}: {first_line(error):.300}"
-            raise MarsjaxError(f"the agent failed with {problem}") from error
+            raise MarsjaxError(f"the agent {error}") from error
         return rollout.result if isinstance(rollout.result, str) else rollout.last_reply
 
     async def evaluate(self, ctx: Context, task: Task) -> dict[str, float | str | None]:
@@ -159,9 +162,17 @@ class Agent(System):
     def _roles_by_name(self) -> dict[str, Role]:
         return {role.name: role for role in self.declare_roles()}
 
+    def _pool(self) -> AgentPool:
+        """Returns the system's workers, which the first call starts. They end when it does."""
+        if id(self) not in _pools:
+            require(self.agent, "an Agent needs its function, as agent=...")
+            assert self.agent
+            agent_host()  # first, since it raises the limit on open files that workers inherit
+            _pools[id(self)] = AgentPool(self.agent)
+            weakref.finalize(self, _close_pool, id(self))
+        return _pools[id(self)]
+
     async def _run(self, ctx: Context, task: Task, index: int = 0) -> AgentRollout:
-        require(self.agent, "an Agent needs its function, as agent=...")
-        assert self.agent
         rollout = AgentRollout(
             ctx,
             index,
@@ -170,7 +181,7 @@ class Agent(System):
             max_calls=self.max_calls,
             join_calls=self.join_calls,
         )
-        await rollout.run(self.agent, task)
+        await rollout.run(self._pool(), task)
         return rollout
 
     async def _scored_run(
@@ -222,7 +233,7 @@ class Agent(System):
                 role in roles,
                 f"the agent rewards {role!r:.60}, which is not among --roles: {', '.join(roles)}",
             )
-            is_number = isinstance(reward, numbers.Real | np.bool) and math.isfinite(reward)
+            is_number = isinstance(reward, numbers.Real) and math.isfinite(reward)
             require(
                 is_number or reward is None,
                 f"the agent must return a finite number, or one by role, not {result!r:.100}",
@@ -237,12 +248,6 @@ class Agent(System):
         return rewards
 
 
-def _group(turns: Sequence[Sequence[Turn]], rewards: Sequence[float | None]) -> Group:
-    """Returns a role's group, in which each rollout counts once however many turns it gives."""
-    scored = Group.score([own[0] for own in turns], rewards)
-    every_turn = tuple(turn for own in turns for turn in own)
-    return dataclasses.replace(
-        scored.select([index for index, own in enumerate(turns) for _ in own]),
-        turns=every_turn,
-        unparsed=tuple(not (turn.text or turn.truncated) for turn in every_turn),
-    )
+def _close_pool(system_id: int) -> None:
+    if pool := _pools.pop(system_id, None):
+        pool.close()

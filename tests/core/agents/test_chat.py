@@ -9,7 +9,7 @@ import sentencepiece
 
 from marsjax import Group, PromptTooLong, Role
 from marsjax.core.agents.chat import Chat
-from marsjax.core.agents.turns import to_sample
+from marsjax.core.agents.samples import to_sample
 from marsjax.core.rollout.scored_group import ScoredGroup
 from marsjax.models.source import open_model
 from marsjax.models.tiny import tiny_model_folder

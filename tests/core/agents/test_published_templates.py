@@ -9,7 +9,7 @@ import pytest
 
 from marsjax import MarsjaxError, Research, Role, Single, Task
 from marsjax.core.agents.context import demonstration_row
-from marsjax.core.agents.turns import to_sample
+from marsjax.core.agents.samples import to_sample
 from marsjax.data.chat_rows import read_chat
 from marsjax.data.demonstrations import chat_of, demonstrated_sample
 from marsjax.models.tokenizer import template_end_tokens
@@ -347,18 +347,17 @@ def test_the_server_streams_thinking_text_and_typed_calls(tokenizer_of, name):
         assert streamed(url, history) == (thought, "At six.", [])
 
 
-@pytest.mark.parametrize(
-    ("name", "rest"),
-    [
-        ("qwen3_6", "<parameter=day>\n3\n</parameter>\n</function>\n</tool_call> more"),
-        ("gemma4_v10", "day:3}<tool_call|> more"),
-    ],
-)
-def test_the_server_opens_a_required_call_and_stops_after_it(tokenizer_of, name, rest):
+@pytest.mark.parametrize("name", ["qwen3_6", "gemma4_v10"])
+def test_the_server_lets_a_required_call_follow_thinking(tokenizer_of, name):
+    def script(role, prompt, index):
+        form = sampler.rollout_config.chat.format
+        return form.end_of_thinking + form.call_text(MOON)
+
     settings = {"tools": TOOLS[1:], "tool_choice": "required", "parallel_tool_calls": False}
-    with served(Single(solver=ROLE), lambda *_: rest, tokenizer_of(name)) as (url, _):
+    with served(Single(solver=ROLE), script, tokenizer_of(name)) as (url, sampler):
         message = chat(url, [user("When?")], "solver", **settings).choices[0].message
     assert (message.content, message.tool_calls[0].function.arguments) == (None, '{"day": 3}')
+    assert sampler.requests[0].grammar and not sampler.requests[0].stop
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)

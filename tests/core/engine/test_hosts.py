@@ -186,7 +186,9 @@ def test_losing_either_host_ends_the_other_with_an_error(fate, victim, tmp_path)
     ],
 )
 def test_a_fault_at_start_up_ends_both(both, second, cause, tmp_path):
-    with two_hosts(tmp_path, ["--flagfile=smoke", *both], second) as processes:
+    # Process 0 learns that another has left when its heartbeat stops, and this shortens the wait.
+    flags = ["--flagfile=smoke", f"--stall_seconds={STALL_SECONDS}", *both]
+    with two_hosts(tmp_path, flags, second) as processes:
         assert all(process.wait(200) != 0 for process in processes)
     assert cause in log(tmp_path, 1)
 
