@@ -37,6 +37,14 @@ class Refused(Outage):
         """The HTTP status, which tells whether the service or the request was at fault."""
 
 
+class Denied(MarsjaxError):
+    """A service's refusal of this client, for its URL, its key or its credit."""
+
+    def __init__(self, message: str, status_code: int) -> None:
+        super().__init__(message)
+        self.status_code = status_code
+
+
 class Unavailable(Exception):
     """An answer in which the service says that it cannot do its work for now."""
 
@@ -126,8 +134,8 @@ class Service:
         """Returns `read` of the JSON answer to a request, with exponential backoff between tries.
 
         `details` go to httpx. A try fails if `read` raises `Unavailable`, or a lookup or type
-        error, which marks the answer as junk. Raises `Outage` if no try succeeds, and
-        `MarsjaxError` if the service refuses this client or has failed for `outage_seconds`.
+        error, which marks the answer as junk. Raises `Outage` if no try succeeds, `Denied`
+        if the service refuses this client, and `MarsjaxError` after `outage_seconds` of failures.
         """
         started = time.monotonic()
         retrying = tenacity.Retrying(
@@ -170,10 +178,7 @@ class Service:
             raise _FailedTry(f"an answer of the wrong form ({type(error).__name__})") from None
         problem = f"HTTP {status}{self._reason(body)}"
         if status in (401, 402, 403, 404) or _NO_CREDIT.search(body.decode(errors="replace")):
-            advice = "check its URL, key and credit"
-            if status == 403 and (details.get("params") or {}).get("format") == "json":
-                advice += " (SearXNG answers 403 until its settings allow the json format)"
-            raise MarsjaxError(f"{self._name} answered {problem}; {advice}")
+            raise Denied(f"{self._name} answered {problem}; check its URL, key and credit", status)
         raise _FailedTry(problem, status, headers.get("retry-after", ""))
 
     def _pause(self, state: tenacity.RetryCallState) -> float:

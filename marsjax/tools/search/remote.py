@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from marsjax.data.corpus import split_contents
-from marsjax.errors import require
+from marsjax.errors import MarsjaxError, require
 from marsjax.files.text import well_formed
 from marsjax.services import web
-from marsjax.services.service import Service, Unavailable
+from marsjax.services.service import Denied, Service, Unavailable
 from marsjax.tools.search.pages import Pages
 
 Result = dict[str, Any]
@@ -115,6 +115,11 @@ def searxng(service: Service, query: str, count: int, scholar: bool = False) -> 
         asked = {**fields, "pageno": page}
         try:
             return service.ask("GET", path, functools.partial(read, page), params=asked)
+        except Denied as denied:
+            if denied.status_code != 403:
+                raise
+            hint = "SearXNG answers 403 until its settings allow the json format"
+            raise MarsjaxError(f"{denied} ({hint})") from None
         except _NoHitsForNow as empty:
             # A usual instance always has some engine suspended, and its answer does not say
             # whether any other was asked. The engines that find a common word do.
