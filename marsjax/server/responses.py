@@ -136,11 +136,8 @@ def _chat_tool(tool: Any) -> Any:
     """Returns a function in the form of chat completions, and anything else as it is."""
     if not (isinstance(tool, dict) and tool.get("type") == "function"):
         return tool
-    for name in tool.keys() - {
-        "type",
-        "output_schema",
-        *_FUNCTION_FIELDS,
-    }:  # which is not for a reply
+    # An output_schema describes what the tool returns, and so changes no reply.
+    for name in tool.keys() - {"type", "output_schema", *_FUNCTION_FIELDS}:
         if tool[name]:
             raise bad_field("tools", f"cannot have {name:.60}", "unsupported_parameter")
     function = {name: tool[name] for name in _FUNCTION_FIELDS if name in tool}

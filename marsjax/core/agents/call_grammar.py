@@ -4,6 +4,7 @@ llguidance turns a schema into a grammar of JSON. Qwen3.5's and Gemma 4's calls 
 the parts that they write otherwise are translated here, and llguidance is left the rest.
 """
 
+import abc
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -78,7 +79,7 @@ def arguments_grammar(
     return f"{literal(syntax.opening(name) + ' ')} {arguments} {_lines('}')}"
 
 
-class _Arguments:
+class _Arguments(abc.ABC):
     """What both translations share: choices, references and constants."""
 
     def __init__(self, rules: Rules, root: _Schema, write: Callable[[Any], str]) -> None:
@@ -112,9 +113,9 @@ class _Arguments:
             raise BadSchema(f"no value fits {json.dumps(schema):.100}")
         return self._rules.add(" | ".join(choices))
 
+    @abc.abstractmethod
     def _simple(self, schema: _Schema) -> str:
         """Returns the expression of a value whose schema offers no choice of its own."""
-        raise NotImplementedError
 
     def _referred(self, reference: str) -> str:
         if reference not in self._rule_of_reference:

@@ -27,7 +27,7 @@ def with_estimator(group: Group, estimator: str) -> Group:
     """
     size, scale = len(group.baseline), 1.0
     if estimator != "grpo" and size >= 2:
-        scale = statistics.pstdev(group.baseline) if group.deviation is None else group.deviation
+        scale = _deviation_within(group)
         if estimator == "rloo":
             scale *= size / (size - 1)
     return dataclasses.replace(
@@ -80,16 +80,18 @@ def weighted_samples(groups: Sequence[ScoredGroup]) -> list[tuple[Sample, ...]]:
     return trained
 
 
-def _pooled_deviation(groups: Sequence[ScoredGroup]) -> float:
-    """Returns the deviation of some groups' rewards, from that within and that between them.
+def _deviation_within(group: Group | ScoredGroup) -> float:
+    """Returns the deviation of what a group compared: turns may differ where totals do not."""
+    return statistics.pstdev(group.baseline) if group.deviation is None else group.deviation
 
-    Within a group it is that of what was compared, since turns may differ where totals do not.
-    """
+
+def _pooled_deviation(groups: Sequence[ScoredGroup]) -> float:
+    """Returns the deviation of some groups' rewards, from that within and that between them."""
     mean = statistics.mean(reward for group in groups for reward in group.baseline)
     variances = []
     for group in groups:
-        within = statistics.pstdev(group.baseline) if group.deviation is None else group.deviation
-        variances.append(within**2 + (statistics.mean(group.baseline) - mean) ** 2)
+        between = statistics.mean(group.baseline) - mean
+        variances.append(_deviation_within(group) ** 2 + between**2)
     return math.sqrt(statistics.fmean(variances, [len(group.baseline) for group in groups]))
 
 

@@ -326,7 +326,6 @@ def main(descriptor: int, parent: int) -> None:
         if loaded.error is None and not loaded.unforkable:
             processes.adopt_orphans()
             _Template(trainer, loader).serve(parent)
-    processes.kill(
-        psutil.Process().children(recursive=True)
-    )  # any that the agent's modules started
-    signal.alarm(GRACE_SECONDS)  # Python waits at exit for threads that they started
+    started_by_modules = psutil.Process().children(recursive=True)
+    processes.kill(started_by_modules)
+    signal.alarm(GRACE_SECONDS)  # Python waits at exit for threads that the modules started

@@ -71,13 +71,13 @@ class Conversations:
         # Each of several replies would train the earlier turn again.
         if request.n > 1 or not self._join_calls:
             return None
-        before_last = keys[:-1]
+        before_last, settings = keys[:-1], _settings(request)
         starts = [
             each
             for each in self._all
             if each.can_go_on
             and not each.is_taken
-            and each.settings == _settings(request)
+            and each.settings == settings
             and each.keys == before_last[: len(each.keys)]
         ]
         thoughts = _thoughts(request)
