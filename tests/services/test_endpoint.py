@@ -122,3 +122,15 @@ def test_a_refused_request_is_an_outage_and_a_dead_server_is_found_at_the_start(
 def test_flags_that_do_not_go_together(settings):
     with pytest.raises(MarsjaxError, match="--endpoint_roles goes with"):
         EndpointConfig(*settings).connect({})
+
+
+@pytest.mark.parametrize(("text", "is_truncated"), [("3", False), ("9", True), ("three", True)])
+def test_a_schema_is_sent_and_the_reply_is_validated_against_it(text, is_truncated):
+    schema = {"type": "integer", "maximum": 5}
+    with serve(lambda request: completion(text)) as server:
+        [turn], _, _ = run_task(
+            lambda ctx: ctx.generate(Role("solver"), [user("Q")], schema=schema),
+            sampler_with(server),
+        )
+    assert server.requests[-1].json["response_format"]["json_schema"]["schema"] == schema
+    assert (turn.text, turn.truncated) == (text, is_truncated)
